@@ -1,0 +1,39 @@
+BIN := .venv/bin
+
+.PHONY: setup demo lint format test test-slow test-gpu check-gpu-install
+
+setup:
+	@scripts/setup.sh
+	@test -x $(BIN)/grpo-check -a $(BIN)/grpo-check -nt pyproject.toml || \
+		$(BIN)/uv pip install --quiet --python .venv --no-deps --no-build-isolation --reinstall --editable .
+
+demo: setup
+	$(BIN)/python train.py --recipe demo
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/shellcheck scripts/*.sh .ci/run
+
+format: setup
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+test: setup
+	$(BIN)/pytest -m "not slow and not gpu"
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+# PYTHON=python runs these in an environment of your own, such as the Docker image's.
+test-gpu: $(if $(PYTHON),,setup)
+	$(or $(PYTHON),$(BIN)/python) -m pytest -m gpu -rs tests/test_gpu.py
+
+# Needs a CUDA toolkit but no GPU, and compiles for half an hour or more.
+GPU_VENV ?= .venv-gpu
+check-gpu-install:
+	scripts/install_gpu.sh $(GPU_VENV)
+	$(GPU_VENV)/bin/python scripts/check_imports.py
+	$(GPU_VENV)/bin/python -m pytest -m te tests/test_transformer_engine.py

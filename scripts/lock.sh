@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Turn requirements/*.in into hashed requirements/*.txt. Arguments go to uv, for example --upgrade.
+set -euo pipefail
+cd "$(dirname "$0")/../requirements"
+uv=${UV:-../.venv/bin/uv}
+
+compile() {
+  "$uv" pip compile --quiet --python-version 3.12 --generate-hashes --no-header --no-annotate "$@"
+}
+
+compile uv.in -o uv.txt "$@"
+compile cpu.in --universal --overrides overrides.in -o cpu.txt "$@"
+compile cuda.in --universal --overrides cuda-overrides.in -o cuda.txt "$@"
+# kernels.txt holds only what cuda.txt does not.
+mapfile -t pinned < <(sed -nE 's/^([a-z0-9-]+)==.*/--no-emit-package=\1/p' cuda.txt)
+compile kernels.in --python-platform x86_64-manylinux_2_35 --overrides cuda-overrides.in \
+  --constraints cuda.txt "${pinned[@]}" -o kernels.txt "$@"
