@@ -1,0 +1,58 @@
+"""Reading any rectangles out of a checkpoint, whichever ones were written. Ranks don't talk to each other."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import FileSystemReader, LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from megatron_bridge.errors import UserError
+from megatron_bridge.table import Box
+from megatron_bridge.weights.parts import Parts
+
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.files = FileSystemReader(folder)
+        metadata = self.files.read_metadata()
+        self.files.set_up_storage_reader(metadata, True)
+        self.tensors = cast(dict[str, TensorStorageMetadata], metadata.state_dict_metadata)
+        self.views: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+
+    def read(self, state: Mapping[str, Parts]) -> None:
+        """Fill the views."""
+        wanted: dict[str, list[ChunkStorageMetadata]] = {}
+        for kind, parts in state.items():
+            for box, view in parts.items():
+                key = f"{kind}.{box.tensor}"
+                wanted.setdefault(key, []).append(ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
+                self.views[key, box.offsets] = view
+        if missing := wanted.keys() - self.tensors.keys():
+            raise UserError(f"{self.folder} has no {min(missing)}. It was saved by a run that trained other weights.")
+        items = [
+            i
+            for key, chunks in wanted.items()
+            for i in create_read_items_for_chunk_list(key, self.tensors[key], chunks)
+        ]
+        self.files.read_data(LoadPlan(items), cast(LoadPlanner, self)).wait()
+        self.views.clear()
+
+    def whole(self, kind: str, name: str) -> Tensor:
+        stored = self.tensors[f"{kind}.{name}"]
+        tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
+        self.read({kind: {Box(name, (0,) * tensor.ndim, tuple(tensor.shape)): tensor}})
+        return tensor
+
+    # The two methods of a LoadPlanner that the file reader calls.
+
+    def resolve_tensor(self, item: ReadItem) -> Tensor:
+        view = self.views[item.dest_index.fqn, tuple(item.dest_index.offset or ())]
+        return view[Box("", tuple(item.dest_offsets), tuple(item.lengths)).slices]
+
+    def commit_tensor(self, item: ReadItem, tensor: Tensor) -> None:
+        """Nothing to do: it was read in place."""

@@ -1,0 +1,34 @@
+"""One function a model family, from its config.json to an Architecture. See docs/adding-a-family.md."""
+
+from collections.abc import Callable
+
+from megatron_bridge.architecture import Architecture
+from megatron_bridge.errors import UserError
+from megatron_bridge.families import granite_moe, llama, nemotron_h, qwen3_5, qwen3_moe
+from megatron_bridge.families.config import Config
+
+FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "qwen3_moe": qwen3_moe.qwen3_moe,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_5_moe": qwen3_5.qwen3_5,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5,
+    "nemotron_h": nemotron_h.nemotron_h,
+    "granitemoe": granite_moe.granite_moe,
+}
+
+
+def architecture_of(config: Config) -> Architecture:
+    model_type = config.whole.get("model_type")
+    if model_type not in FAMILIES:
+        raise UserError(
+            f"Models of type '{model_type}' are not supported. Use one of: {', '.join(FAMILIES)}. "
+            "docs/adding-a-family.md shows how to add a type."
+        )
+    if config.whole.get("quantization_config"):
+        raise UserError("This checkpoint is quantized. Train from the model's bfloat16 or float32 weights.")
+    return FAMILIES[model_type](config)

@@ -1,0 +1,1 @@
+"""The modules that go into the slots of megatron-core's layers."""

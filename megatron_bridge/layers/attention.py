@@ -1,0 +1,56 @@
+"""Attention over a packed micro-batch.
+
+Shared prompts and context parallelism are one problem: a span of queries attends to a list of keys that ends with
+its own. So both gather keys and values by an index, and make one causal call that is aligned bottom-right.
+"""
+
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from megatron_bridge.layers.context import Context
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[-1]
+    a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+class PackedAttention(torch.nn.Module):
+    def __init__(self, config: TransformerConfig, softmax_scale: float | None, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        self.scale = softmax_scale
+        self.cp_group = pg_collection.cp
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, _mask: None, packed_seq_params: Context, **_: Any) -> Tensor:
+        """[rows, heads, head size] -> [rows, heads x head size]"""
+        context = packed_seq_params
+        if context.rotation is not None:
+            q, k = _rotate(q, *context.rotation), _rotate(k, *context.rotation)
+        if context.key_rows is not None:
+            kv = torch.stack([k, v], dim=1)
+            if self.cp_group.size() > 1:
+                kv = gather_from_sequence_parallel_region(kv, group=self.cp_group)
+            k, v = kv.index_select(0, context.key_rows).unbind(1)
+        return self.attend(q, k, v, context).flatten(1)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        queries, keys = context.batch.span_queries, context.batch.span_keys
+        outputs = []
+        for span in zip(q.split(queries), k.split(keys), v.split(keys), strict=True):
+            square = len(span[0]) == len(span[1])
+            output = scaled_dot_product_attention(
+                *(x.transpose(0, 1)[None] for x in span),
+                attn_mask=None if square else causal_lower_right(len(span[0]), len(span[1])),
+                is_causal=square,
+                scale=self.scale,
+                enable_gqa=True,
+            )
+            outputs.append(output[0].transpose(0, 1))
+        return torch.cat(outputs)

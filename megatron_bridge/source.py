@@ -1,0 +1,163 @@
+"""The Hugging Face model that a run starts from: finding it, and checking it against its family's table."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from megatron_bridge.architecture import HEAD, Architecture
+from megatron_bridge.errors import UserError
+from megatron_bridge.families import architecture_of
+from megatron_bridge.families.config import Config, overridden
+from megatron_bridge.table import Shape
+
+INDEX = "model.safetensors.index.json"
+# Weights in other formats would go stale beside the trained ones.
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".gguf", ".onnx", ".index.json")
+
+
+class Stored(NamedTuple):
+    file: Path
+    shape: Shape
+    dtype: str  # as safetensors spells it: BF16, F32
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    config: dict[str, Any]  # config.json, with the user's overrides
+    stored: dict[str, Stored]
+    architecture: Architecture
+
+    @staticmethod
+    def open(model: str, overrides: Mapping[str, Any] | None = None) -> "Source":
+        """`model` is a folder or a hub id. Weights are fetched only once the config is known to be supported."""
+        config = read_config(model, overrides)
+        architecture_of(Config(config))
+        folder = Path(model) if Path(model).is_dir() else _snapshot(model)
+        stored = _read_headers(folder)
+        source = Source(folder.resolve(), config, stored, architecture_of(Config(config, frozenset(stored))))
+        source._check_tensors()
+        return source
+
+    def _check_tensors(self) -> None:
+        advice = "The weights don't match config.json: download or save the model again."
+        for name, shape in self.architecture.tensors.items():
+            if name not in self.stored:
+                raise UserError(f"{self.folder} has no tensor {name}. {advice}")
+            if self.stored[name].shape != shape:
+                raise UserError(f"{name} in {self.folder} has shape {self.stored[name].shape}, not {shape}. {advice}")
+        for name in self.stored.keys() - self.architecture.tensors.keys():
+            if not (name == HEAD or name.endswith(".inv_freq") or name.startswith(self.architecture.carried)):
+                raise UserError(f"{self.folder} has a tensor {name}, which its family does not know. {advice}")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells this model from any other, wherever its folder lies, at the cost of a few small reads."""
+        config = {
+            key: value for key, value in self.config.items() if key not in ("_name_or_path", "transformers_version")
+        }
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+        matrices = [name for name, shape in self.architecture.tensors.items() if len(shape) > 1]
+        for name in matrices[:: len(matrices) // 16 | 1]:
+            with self.stored[name].file.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                start, stop = header[name]["data_offsets"]
+                file.seek(start, 1)
+                digest.update(file.read(min(stop - start, 1 << 16)))
+        return digest.hexdigest()
+
+    def write_side_files(self, folder: Path, dtype: str | None = None) -> None:
+        """Everything but the weights: the tokenizer, templates, the licence, and the config in force."""
+        for file in self.folder.iterdir():
+            if file.is_file() and not file.name.startswith(".") and not file.name.endswith(WEIGHT_SUFFIXES):
+                shutil.copyfile(file, folder / file.name)
+        if (self.folder / "additional_chat_templates").is_dir():
+            shutil.copytree(self.folder / "additional_chat_templates", folder / "additional_chat_templates")
+        config = json.loads(json.dumps(self.config))
+        for part in (config, config.get("text_config") or {}) if dtype else ():
+            part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
+        if config != _read_json(self.folder / "config.json"):
+            (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    @property
+    def end_tokens(self) -> set[int]:
+        """The ids that end a completion, according to the two config files."""
+        generation = self.folder / "generation_config.json"
+        configs = (Config(self.config).text, _read_json(generation) if generation.exists() else {})
+        found = [config.get("eos_token_id") for config in configs]
+        return {token for ids in found if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
+
+
+def read_config(model: str, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """config.json alone, with the user's overrides."""
+    if Path(model).is_dir():
+        file = Path(model, "config.json")
+        if not file.is_file():
+            raise UserError(
+                f"{model} has no config.json. Give --model a folder written by save_pretrained, or a hub id."
+            )
+    else:
+        file = _snapshot(model, only="config.json") / "config.json"
+    return overridden(_read_json(file), overrides or {})
+
+
+def _snapshot(model: str, only: str | None = None) -> Path:
+    """A hub model's folder. The cache is tried first, so that hundreds of ranks don't all ask the hub."""
+    from huggingface_hub import snapshot_download, utils
+
+    utils.disable_progress_bars()
+    patterns = [only] if only else ["model*.safetensors", "*.json", "*.txt", "*.jinja", "*.model", "*.py", "LICENSE*"]
+    try:
+        folder = Path(snapshot_download(model, allow_patterns=patterns, local_files_only=True))
+        needed = [folder / only] if only else [*_weight_files(folder), folder / "tokenizer_config.json"]
+        if all(file.exists() for file in needed):
+            return folder
+    except (OSError, ValueError):
+        pass
+    try:
+        folder = Path(snapshot_download(model, allow_patterns=patterns))
+        (folder / "config.json").stat()
+    except Exception as error:  # the hub client's errors have no common base
+        raise UserError(
+            f"--model {model} is not a folder, and could not be fetched from the Hugging Face hub "
+            f"({str(error).strip().splitlines()[0]}). Check the name; a gated model needs `hf auth login`."
+        ) from error
+    return folder
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{file} can't be read as JSON ({error}). Download or save the model again.") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{file} does not hold a JSON object. Download or save the model again.")
+    return value
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / INDEX).exists():
+        return [folder / name for name in sorted(set(_read_json(folder / INDEX)["weight_map"].values()))]
+    return [folder / "model.safetensors"]
+
+
+def _read_headers(folder: Path) -> dict[str, Stored]:
+    stored = {}
+    for file in _weight_files(folder):
+        if not file.is_file():
+            raise UserError(f"{file} is missing. Weights must be safetensors files, as save_pretrained writes them.")
+        try:
+            with safe_open(file, "numpy") as tensors:
+                for name in tensors.keys():  # noqa: SIM118 (not a dict)
+                    view = tensors.get_slice(name)
+                    stored[name] = Stored(file.absolute(), tuple(view.get_shape()), view.get_dtype())
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"{file} is damaged or incomplete ({error}). Download or save it again.") from error
+    return stored

@@ -1,0 +1,79 @@
+"""One buffer a rank that its node's other ranks can read. Only making and opening a handle differ by device."""
+
+import logging
+import os
+import tempfile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_bridge.world import World
+
+log = logging.getLogger(__name__)
+
+
+def _make_cuda(size: int, device: torch.device) -> tuple[Tensor, Any]:
+    from torch.multiprocessing.reductions import reduce_tensor
+
+    # Sharing an expandable segment needs pidfd_getfd, which containers deny.
+    settings = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    expandable = "expandable_segments:True" in settings
+    if expandable:
+        torch.cuda.memory._set_allocator_settings("expandable_segments:False")
+    try:
+        buffer = torch.empty(size, dtype=torch.uint8, device=device)
+    finally:
+        if expandable:
+            torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+    return buffer, reduce_tensor(buffer)
+
+
+def _open_cuda(handle: Any, size: int, device: torch.device) -> Tensor:
+    # Argument 6 is the device to map the memory on. The owner's would cost this process a context on every GPU.
+    rebuild, arguments = handle
+    buffer: Tensor = rebuild(*arguments[:6], device.index, *arguments[7:])
+    return buffer
+
+
+def _make_cpu(size: int, device: torch.device) -> tuple[Tensor, str]:
+    descriptor, path = tempfile.mkstemp(prefix="grpo-staging-", dir="/dev/shm")
+    try:
+        os.posix_fallocate(descriptor, 0, size)  # a small /dev/shm fails here, not with SIGBUS later
+    except OSError:
+        os.unlink(path)
+        raise
+    finally:
+        os.close(descriptor)
+    return _open_cpu(path, size, device), path
+
+
+def _open_cpu(path: str, size: int, device: torch.device) -> Tensor:
+    return torch.from_file(path, shared=True, size=size, dtype=torch.uint8)
+
+
+def share(world: World, size: int) -> dict[int, Tensor] | None:
+    """The buffers of this node's ranks, by rank. None on every rank if any was denied."""
+    make, open_ = (_make_cuda, _open_cuda) if world.device.type == "cuda" else (_make_cpu, _open_cpu)
+    buffers, handle, failure = {}, None, None
+    try:
+        buffers[world.rank], handle = make(size, world.device)
+    except (OSError, RuntimeError) as error:
+        failure = error
+    handles = world.gather_in_node((world.rank, handle))
+    try:
+        # A process can't open its own CUDA handle, and has no need to.
+        buffers |= {rank: open_(h, size, world.device) for rank, h in handles if rank != world.rank and h is not None}
+    except (OSError, RuntimeError) as error:
+        failure = error
+    failures = [text for text in world.gather(failure and str(failure)) if text is not None]
+    if isinstance(handle, str):
+        os.unlink(handle)  # all have mapped it, and now not even a kill leaves it behind
+    if failures:
+        log.warning(
+            "Ranks can't share memory (%s), so weights move by send and receive, which is slower. "
+            "In a container, share the host's IPC namespace (docker run --ipc=host).",
+            failures[0].splitlines()[0],
+        )
+        return None
+    return buffers
