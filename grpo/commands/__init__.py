@@ -1,0 +1,1 @@
+"""The programs: read the command line, and call the rest."""

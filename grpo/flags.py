@@ -1,0 +1,148 @@
+"""The command line, a YAML file and a recipe -> Settings. Flags win over the file, and the file over the recipe."""
+
+import argparse
+import re
+import typing
+from collections.abc import Collection, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from pydantic import ValidationError
+
+from grpo.config import SECTION_OF, SECTIONS, Settings
+from megatron_bridge.errors import UserError, did_you_mean
+
+RECIPES = {
+    file.name.removesuffix(".yaml"): file
+    for file in sorted(resources.files("grpo.recipes").iterdir(), key=lambda file: file.name)
+    if file.name.endswith(".yaml")
+}
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+class Parser(argparse.ArgumentParser):
+    """Mistakes become UserErrors, and an unknown flag is met with the nearest known one."""
+
+    def __init__(self, description: str, usage: str | None = None) -> None:
+        super().__init__(description=description, usage=usage, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See --help.")
+
+    def read(self, argv: Sequence[str] | None) -> dict[str, Any]:
+        values, unknown = self.parse_known_args(argv)
+        if unknown and unknown[0].startswith("-"):
+            word = unknown[0].split("=")[0].lstrip("-").replace("_", "-")
+            hint = did_you_mean(word, (name.lstrip("-") for name in self._option_string_actions), "--")
+            raise UserError(f"Unknown flag {unknown[0].split('=')[0]}.{hint} See --help.")
+        if unknown:
+            raise UserError(f"'{unknown[0]}' belongs to no flag. Put quotes around a value that has spaces.")
+        return vars(values)
+
+    def add_settings(self, keys: Collection[str] = SECTION_OF.keys()) -> None:
+        self.add_argument("--config", metavar="FILE", help="A YAML file whose keys are the flags below.")
+        self.add_argument("--recipe", metavar="NAME", help=f"A shipped config: {', '.join(RECIPES)}.")
+        for section in SECTIONS.values():
+            group = self.add_argument_group(section.__doc__)
+            for key, field in section.model_fields.items():
+                if key not in keys:
+                    continue
+                kinds = (field.annotation, *typing.get_args(field.annotation))
+                choices = [kind for kind in kinds if isinstance(kind, str)] or [
+                    value
+                    for kind in kinds
+                    if typing.get_origin(kind) is typing.Literal
+                    for value in typing.get_args(kind)
+                ]
+                options: dict[str, Any] = {"metavar": "|".join(choices) or key.split("_")[-1].upper()}
+                if bool in kinds:
+                    options = {"action": argparse.BooleanOptionalAction}
+                elif isinstance(field.default, tuple):
+                    options |= {"nargs": "+", "action": "extend"}
+                elif isinstance(field.default, dict):
+                    options = {"metavar": "MAP", "type": lambda text, key=key: _parse_yaml(text, flag(key))}
+                default = field.default[0] if field.default and isinstance(field.default, tuple) else field.default
+                shown = (
+                    "" if default is None or default in ("", (), {}) or default is False else f" Default: {default}."
+                )
+                text = f"{field.description}{shown}".replace("%", "%%")
+                group.add_argument(flag(key), default=argparse.SUPPRESS, help=text, **options)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, and reads 1e-5 as a number and 3:55:00 or 007 as they are written."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            name = str(key.value).replace("-", "_")
+            if name in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        octal = node.value.startswith("0") and node.value[1:].isdigit()
+        return str(node.value) if ":" in node.value or octal else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]*\d[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def _parse_yaml(text: str | bytes, name: str) -> dict[str, Any]:
+    try:
+        values = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{name}, line {line}: {error.problem}. It must be YAML, with `key: value` lines.") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{name} can't be read ({str(error).splitlines()[0]}). Save it as YAML, in UTF-8.") from error
+    if not isinstance(values, dict | None):
+        raise UserError(f"{name} must hold `key: value` pairs, not {values!r}.")
+    return values or {}
+
+
+def _keys_checked(values: dict[str, Any], name: str) -> dict[str, Any]:
+    values = {str(key).replace("-", "_"): value for key, value in values.items()}
+    for key in values:
+        if key not in SECTION_OF and key != "recipe":
+            raise UserError(f"Unknown key '{key}' in {name}.{did_you_mean(key.lower(), SECTION_OF)} See --help.")
+    return values
+
+
+def read_config(path: str | Path) -> dict[str, Any]:
+    try:
+        return _keys_checked(_parse_yaml(Path(path).read_bytes(), str(path)), str(path))
+    except OSError as error:
+        raise UserError(f"The config file {path} can't be read ({error.strerror}). Check the path.") from error
+
+
+def read_recipe(name: str) -> dict[str, Any]:
+    if name not in RECIPES:
+        raise UserError(f"There is no recipe '{name}'.{did_you_mean(name, RECIPES)} There are: {', '.join(RECIPES)}.")
+    return _keys_checked(_parse_yaml(RECIPES[name].read_bytes(), name), name)
+
+
+def merged(flags: dict[str, Any]) -> dict[str, Any]:
+    """The values that were given anywhere, by key."""
+    file = read_config(flags["config"]) if flags.get("config") else {}
+    recipe = flags.get("recipe") or file.get("recipe")
+    values = (read_recipe(str(recipe)) if recipe else {}) | file | flags
+    return {key: value for key, value in values.items() if key in SECTION_OF}
+
+
+def settings_of(values: dict[str, Any]) -> Settings:
+    try:
+        return Settings.of(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = first["msg"].replace("Input should", "should").removeprefix("Value error, ")
+        raise UserError(f"{flag(str(first['loc'][1]))} {problem}, not {first['input']!r}.") from error

@@ -1,0 +1,1 @@
+"""Shipped configs: `--recipe NAME` reads NAME.yaml from here."""

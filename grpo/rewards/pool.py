@@ -1,0 +1,79 @@
+"""Scoring in the background, with weights. A failure is reported as one, and never becomes a reward of 0."""
+
+import queue
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from grpo.config import Rewards
+from grpo.rewards.functions import Outcome, Request
+from grpo.rewards.worker import Worker
+from megatron_bridge.errors import UserError
+
+
+class Score(NamedTuple):
+    reward: float | None
+    parts: dict[str, float]  # each reward before weighting, and its other numbers as "reward/number"
+    failure: str | None = None
+
+
+def check_rewards(settings: Rewards, columns: dict[str, set[str]]) -> None:
+    """Load the rewards once, and raise if they can't be used on data with these columns."""
+    rewards, weights = len(settings.reward), len(settings.reward_weights)
+    if not rewards or weights not in (0, rewards):
+        raise UserError(
+            f"--reward names {rewards} and --reward-weights has {weights}. Give one weight for each reward."
+        )
+    worker = Worker(settings.reward, columns)
+    try:
+        worker.wait_until_ready()
+    finally:
+        worker.close()
+
+
+class RewardPool:
+    def __init__(self, settings: Rewards, columns: dict[str, set[str]]) -> None:
+        self.settings = settings
+        self.weights = settings.reward_weights or (1.0,) * len(settings.reward)
+        names = [Path(spec).stem if spec.endswith(".py") else spec.rpartition(":")[2] for spec in settings.reward]
+        self.names = [f"{name}_{i + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)]
+        self.workers = [Worker(settings.reward, columns) for _ in range(settings.reward_workers)]
+        self.idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self.workers:
+            self.idle.put(worker)
+        self.threads = ThreadPoolExecutor(len(self.workers), "reward")
+
+    def submit(self, request: Request) -> Future[list[Score]]:
+        return self.threads.submit(self._score, request)
+
+    def _score(self, request: Request) -> list[Score]:
+        worker = self.idle.get()
+        try:
+            outcomes = [self._outcomes(worker, reward, request) for reward in range(len(self.names))]
+        finally:
+            self.idle.put(worker)
+        return [self._combine(of_completion) for of_completion in zip(*outcomes, strict=True)]
+
+    def _outcomes(self, worker: Worker, reward: int, request: Request) -> list[Outcome]:
+        result = worker.score(reward, request, self.settings.reward_timeout)
+        if not isinstance(result, str):
+            return result
+        if len(request.completions) == 1:
+            return [result]
+        # One by one, so that only the completions that cause the failure are lost.
+        return [self._outcomes(worker, reward, request.only(i))[0] for i in range(len(request.completions))]
+
+    def _combine(self, outcomes: tuple[Outcome, ...]) -> Score:
+        total, parts = 0.0, {}
+        for name, weight, outcome in zip(self.names, self.weights, outcomes, strict=True):
+            if isinstance(outcome, str):
+                return Score(None, {}, f"The reward {name} failed. {outcome}")
+            if outcome is not None:
+                total += weight * outcome["score"]
+                parts |= {name if key == "score" else f"{name}/{key}": value for key, value in outcome.items()}
+        return Score(total, parts) if parts else Score(None, {}, "Every reward returned None.")
+
+    def close(self) -> None:
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self.workers:
+            worker.close()

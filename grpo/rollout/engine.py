@@ -1,0 +1,180 @@
+"""vLLM inside this process. Each block of `tp` ranks is a replica, and its ranks make the same calls."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from grpo.rollout.options import EngineOptions
+from megatron_bridge.architecture import HEAD
+from megatron_bridge.errors import UserError
+from megatron_bridge.packing import Ids
+from megatron_bridge.source import Source
+from megatron_bridge.world import World
+
+STOP_POLL = 8  # engine steps between a replica's looks at the stop flag
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Ids
+    seed: int  # without one it would draw from the global RNG, and TP peers would silently diverge
+    max_tokens: int
+    temperature: float
+
+
+class Completion(NamedTuple):
+    ids: Ids
+    logprobs: NDArray[np.float32]
+    finish_reason: str
+    routes: Ids | None
+
+
+class Engine:
+    def __init__(
+        self, source: Source, world: World, options: EngineOptions, end_tokens: list[int], vocab: int | None
+    ) -> None:
+        """Ids from `vocab` on are never sampled. vLLM is imported here, so that a replay runs without it."""
+        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
+        try:
+            from vllm import LLM
+        except ModuleNotFoundError as error:
+            raise UserError(f"vLLM can't be imported ({error}). docs/install.md shows how to install it.") from error
+        from vllm.distributed import get_tp_group
+        from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+        from grpo.rollout.routes import RouteRecorder
+
+        self.source, self.options, self.end_tokens = source, options, end_tokens
+        self.cuda = world.device.type == "cuda"
+        self.replica, self.peer = divmod(world.rank, options.tp)
+        self.replicas = world.size // options.tp
+        environment = dict(os.environ)
+        with tempfile.TemporaryDirectory(prefix="grpo-engine-") as folder:
+            source.write_side_files(Path(folder))  # the config in force, overrides included
+            for file in {stored.file for stored in source.stored.values()} if options.real_weights else ():
+                Path(folder, file.name).symlink_to(file)
+            self.llm = LLM(folder, **self._arguments())
+        if not self.cuda:  # these are meant for vLLM's own child processes, and would reach the reward workers
+            for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD"):
+                os.environ.pop(name, None)
+                os.environ.update({name: environment[name]} if name in environment else {})
+
+        self.runner = self.llm.collective_rpc(lambda worker: worker.model_runner)[0]
+        self.model: torch.nn.Module = self.runner.get_model()
+        self.peers = get_tp_group().cpu_group
+        self.recorder = RouteRecorder(self.runner) if options.routes and not self.cuda else None
+
+        def mask_padding(_module: Any, _inputs: Any, logits: Tensor | None) -> None:
+            if logits is not None:
+                logits[..., vocab:] = -torch.inf
+
+        for module in self.model.modules():
+            if vocab is not None and isinstance(module, LogitsProcessor):
+                module.register_forward_hook(mask_padding)
+
+    def _arguments(self) -> dict[str, Any]:
+        options, model = self.options, self.source.architecture
+        arguments: dict[str, Any] = dict(
+            distributed_executor_backend="external_launcher",
+            tensor_parallel_size=options.tp,
+            dtype=options.dtype,
+            seed=0,
+            load_format="safetensors" if options.real_weights else "dummy",
+            skip_tokenizer_init=True,
+            generation_config="vllm",  # not the model's own top-p or repetition penalty, which the trainer would not know
+            logprobs_mode="processed_logprobs",  # at the sampling temperature
+            max_model_len=options.max_tokens,
+            max_num_seqs=options.max_sequences,
+            kv_cache_memory_bytes=options.cache_bytes,
+            enable_prefix_caching=not model.recurrent or (self.cuda and options.routes),
+            language_model_only=True,
+        )
+        if self.cuda:
+            arguments.update(
+                enable_sleep_mode=options.sleeps,
+                enable_return_routed_experts=options.routes,
+                quantization="fp8_per_block" if options.fp8 else None,
+                # With the cache's size given, this is only the share that must be free at the start.
+                gpu_memory_utilization=0.1 if options.cache_bytes else 0.8 if options.sleeps else 0.3,
+            )
+        else:
+            torch.compiler.set_stance("force_eager")
+            # A seeded request whose prefill is cut in two makes vLLM rewind its generator, which a CPU's can't do.
+            at_once = max(options.max_tokens, options.max_sequences, 1024)
+            arguments.update(enforce_eager=True, enable_chunked_prefill=False, max_num_batched_tokens=at_once)
+            if not model.recurrent:
+                arguments.update(block_size=32)  # only whole blocks of a prompt are shared, and the default is 128
+        return arguments | dict(options.extra)
+
+    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        from grpo.rollout.reload import reload
+
+        model = self.source.architecture
+
+        def with_head() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in tensors:
+                yield name, tensor
+                if model.tied and name == model.embedding:
+                    yield HEAD, tensor  # a reload unties the two
+
+        reload(self.model, self.llm.llm_engine.vllm_config, with_head())
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept cached prefixes that were computed with the old weights.")
+
+    def sleep(self) -> None:
+        """Give the device's memory back. The weights are lost."""
+        self.llm.sleep(level=2)
+
+    def wake(self, part: str) -> None:
+        """`part` is "weights" or "kv_cache"."""
+        self.llm.wake_up([part])
+
+    def generate(self, requests: Sequence[Request], stopping: Callable[[], bool]) -> Iterator[tuple[int, Completion]]:
+        """Completions as they finish, by their request's position. Ends early once `stopping` says so."""
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        engine, internal = self.llm.llm_engine, []
+        for i, request in enumerate(requests):
+            parameters = SamplingParams(
+                seed=request.seed,
+                max_tokens=request.max_tokens,
+                temperature=request.temperature,
+                stop_token_ids=self.end_tokens,
+                logprobs=0,
+                flat_logprobs=True,
+                detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            internal.append(engine.add_request(str(i), {"prompt_token_ids": request.prompt.tolist()}, parameters))
+
+        steps = 0
+        while engine.has_unfinished_requests():
+            steps += 1
+            if steps % STOP_POLL == 0 and self._any_peer(stopping()):
+                engine.abort_request([str(i) for i in range(len(requests))])
+                return
+            for output in engine.step():
+                i, result = int(output.request_id), output.outputs[0]
+                ids, routes = np.array(result.token_ids, np.int32), None
+                if self.options.routes:
+                    every = self.recorder.take(internal[i]) if self.recorder else result.routed_experts
+                    routes = every[len(requests[i].prompt) :][: len(ids) - 1].astype(np.int16)
+                logprobs = [result.logprobs.logprobs[start] for start in result.logprobs.start_indices]
+                yield i, Completion(ids, np.array(logprobs, np.float32), result.finish_reason, routes)
+
+    def _any_peer(self, flag: bool) -> bool:
+        if self.options.tp == 1:
+            return flag
+        flags = torch.tensor(int(flag))
+        dist.all_reduce(flags, group=self.peers)
+        return bool(flags)

@@ -1,0 +1,56 @@
+"""What an engine is built from, and the rules for it. Imports no vLLM."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_bridge.architecture import Architecture
+from megatron_bridge.blocks import DeltaNet, Experts
+from megatron_bridge.layout import broken_tensor_rules
+
+# Engine arguments that the product depends on, with the flag to use where there is one.
+RESERVED = {
+    "model": "--model",
+    "dtype": "--dtype",
+    "tensor_parallel_size": "--rollout-tp",
+    "max_model_len": "--max-prompt-tokens and --max-new-tokens",
+    "hf_overrides": "--model-overrides",
+    "quantization": "--rollout-fp8",
+    "enable_return_routed_experts": "--router-replay",
+    "enable_sleep_mode": "--offload",
+    "seed": "--seed",
+    **dict.fromkeys(("pipeline_parallel_size", "data_parallel_size", "distributed_executor_backend"), ""),
+    **dict.fromkeys(("load_format", "logprobs_mode", "generation_config", "speculative_config"), ""),
+}
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    tp: int
+    dtype: str
+    max_tokens: int  # of a prompt and its completion
+    max_sequences: int  # at once
+    cache_bytes: int | None  # for keys, values and recurrent state; None leaves the size to vLLM
+    sleeps: bool = False
+    fp8: bool = False
+    routes: bool = False
+    real_weights: bool = False  # load the source's, since no trainer will send any
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
+def engine_dtype(model: Architecture, trainer_dtype: str) -> str:
+    """vLLM's delta net kernels take no float32, on either device."""
+    return "bfloat16" if model.sizes(DeltaNet) else trainer_dtype
+
+
+def broken_engine_rules(model: Architecture, tp: int, ranks_per_node: int, ranks: int, cuda: bool) -> Iterator[str]:
+    flag = f"--rollout-tp {tp}"
+    yield from broken_tensor_rules(model, flag, tp)
+    if ranks % tp or (ranks_per_node % tp and (tp % ranks_per_node or not cuda)):
+        yield f"{flag} must divide the ranks of a node ({ranks_per_node})"
+    if math.ceil(model.vocab / 64) * 64 % tp:
+        yield f"{flag} must divide the vocabulary, which vLLM pads to {math.ceil(model.vocab / 64) * 64}"
+    # vLLM's CPU kernel would pad such experts, and then can't take new weights for them.
+    if (experts := model.sizes(Experts)) and experts.width % (tp if cuda else 32 * tp):
+        yield f"{flag} must divide the expert width ({experts.width}){'' if cuda else ' into multiples of 32 on a CPU'}"

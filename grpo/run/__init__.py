@@ -1,0 +1,1 @@
+"""Everything around the algorithm: the folder, metrics, the console, stopping and watching."""
