@@ -1,0 +1,100 @@
+"""The default objective in plain transformers, one sequence at a time. Shares no code with the product."""
+
+import random
+import statistics
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+import tiny
+
+
+def make_records(seed=0, vocab=tiny.VOCAB):
+    """Uneven lengths, a one-token completion, a one-token prompt, end tokens, and a group of equal rewards."""
+    rng = random.Random(seed)
+    records = []
+    shapes = [(9, [1, 5, 40]), (1, [3, 8]), (37, [2, 17, 6, 1]), (5, [4, 4])]
+    for group, (prompt_length, lengths) in enumerate(shapes):
+        prompt = [rng.randrange(vocab) for _ in range(prompt_length)]
+        for length in lengths:
+            completion = [rng.randrange(vocab) for _ in range(length - 1)] + [rng.choice([1, vocab - 1])]
+            record = dict(group=group, prompt_ids=prompt, completion_ids=completion)
+            record["reward"] = 0.3 if group == 3 else rng.random()
+            if group != 1:  # the sampler's log-probs are optional; these fall on both sides of the weight's cap
+                record["logprobs"] = [-rng.uniform(3, 7) for _ in completion]
+            records.append(record)
+    return records
+
+
+def completion_logprobs(model, record, temperature=1.0):
+    """[completion tokens, vocabulary]"""
+    ids = torch.tensor([record["prompt_ids"] + record["completion_ids"]], device=model.device)
+    logits = model(input_ids=ids, use_cache=False).logits[0, len(record["prompt_ids"]) - 1 : -1]
+    return (logits[:, : record.get("sampled_vocab")].float() / temperature).log_softmax(-1)
+
+
+def chosen(all_logprobs, record):
+    return all_logprobs[range(len(all_logprobs)), record["completion_ids"]]
+
+
+def force_routes(model, record, routes):
+    """Hooks that make transformers' routers pick `routes` for completion tokens. Returns their handles."""
+    start = len(record["prompt_ids"])
+
+    def hook(layer):
+        def forced(router, inputs, outputs):
+            logits = inputs[0].reshape(-1, router.weight.shape[1]) @ router.weight.T
+            experts = logits.topk(routes.shape[2]).indices
+            experts[start : start + len(routes)] = torch.tensor(routes[:, layer])
+            weights = logits.softmax(-1).gather(1, experts)
+            if getattr(router, "norm_topk_prob", True):
+                weights = weights / weights.sum(-1, keepdim=True)
+            return tuple(
+                x if x.shape == logits.shape else weights if x.is_floating_point() else experts for x in outputs
+            )
+
+        return forced
+
+    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    assert len(routers) == routes.shape[1]
+    return [router.register_forward_hook(hook(layer)) for layer, router in enumerate(routers)]
+
+
+def backward(model, records, temperature=1.0, routes=None):
+    """Leaves the gradient in the model. Returns the log-probs, the loss and the mean entropy."""
+    tokens = sum(len(record["completion_ids"]) for record in records)
+    logprobs, total, entropy = [], 0.0, 0.0
+    for i, record in enumerate(records):
+        rewards = [other["reward"] for other in records if other["group"] == record["group"]]
+        spread = statistics.stdev(rewards) + 1e-6
+        advantage = (record["reward"] - statistics.mean(rewards)) / spread if len(set(rewards)) > 1 else 0.0
+        hooks = force_routes(model, record, routes[i]) if routes else []
+        everything = completion_logprobs(model, record, temperature)
+        new = chosen(everything, record)
+        old = new.detach()
+        ratio = (new - old).exp()
+        weight = (old - old.new_tensor(record["logprobs"])).exp().clamp(max=2) if "logprobs" in record else 1
+        loss = -(weight * torch.min(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage)).sum() / tokens
+        loss.backward()
+        for hook in hooks:
+            hook.remove()
+        logprobs.append(old.cpu())
+        total += loss.item()
+        entropy -= (everything.exp() * everything).sum().item() / tokens
+    return logprobs, total, entropy
+
+
+def stored(model):
+    """The model's tensors under the names, and in the shapes, of its checkpoint."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return {k: v.clone() for file in Path(folder).glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def gradients(model):
+    """As `stored`, of the gradient. The model's weights are lost."""
+    for parameter in model.parameters():
+        parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    return stored(model)

@@ -1,0 +1,127 @@
+"""Tiny random checkpoints of every family, written by transformers, with a tokenizer of single characters."""
+
+import string
+
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+
+SPECIAL = ["<s>", "</s>", "<unk>"]
+TOKENS = SPECIAL + sorted(set(string.ascii_letters + string.digits + string.punctuation + " \n"))
+VOCAB = len(TOKENS)  # 99: no TP size divides it
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'A:' if enable_thinking is defined and not enable_thinking else 'a:' }}{% endif %}"
+)
+
+# vLLM's CPU kernels need heads of 32 or more, and of 64 or more in linear attention.
+BASE = dict(
+    vocab_size=VOCAB,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=3,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=32,
+    max_position_embeddings=512,
+    bos_token_id=0,
+    eos_token_id=1,
+    pad_token_id=None,
+)
+LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, rope_theta=500.0)
+YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=128, rope_theta=1000.0)
+MOE = dict(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=64)
+QWEN3_5 = dict(
+    layer_types=["linear_attention", "full_attention", "linear_attention"],
+    linear_num_key_heads=4,
+    linear_num_value_heads=8,
+    linear_key_head_dim=64,
+    linear_value_head_dim=64,
+    head_dim=64,
+    rope_parameters=dict(
+        rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25, mrope_section=[3, 3, 2], mrope_interleaved=True
+    ),
+)
+VISION = dict(depth=1, hidden_size=32, intermediate_size=32, num_heads=1, out_hidden_size=64, num_position_embeddings=4)
+NEMOTRON = dict(
+    hybrid_override_pattern="M-*M",
+    num_hidden_layers=4,
+    mamba_num_heads=8,
+    mamba_head_dim=32,
+    n_groups=4,
+    ssm_state_size=32,
+    layer_norm_epsilon=1e-3,  # not the value that megatron-core hard-codes
+    time_step_min=1e-9,  # transformers clamps the time step to this; vLLM and megatron-core don't clamp
+)
+GRANITE = dict(
+    num_local_experts=8,
+    num_experts_per_tok=2,
+    intermediate_size=64,
+    hidden_size=128,
+    tie_word_embeddings=True,
+    embedding_multiplier=3.0,
+    residual_multiplier=0.5,
+    attention_multiplier=0.1,
+    logits_scaling=2.0,
+)
+
+FAMILIES = {
+    "llama": (
+        hf.LlamaConfig,
+        dict(tie_word_embeddings=True, rope_parameters=LLAMA3 | dict(original_max_position_embeddings=64)),
+    ),
+    "mistral": (hf.MistralConfig, dict(sliding_window=None)),
+    "qwen2": (hf.Qwen2Config, dict(rope_parameters=YARN, hidden_size=128)),
+    "qwen3": (hf.Qwen3Config, dict(tie_word_embeddings=True)),
+    "qwen3_moe": (hf.Qwen3MoeConfig, MOE),
+    "qwen3_5": (hf.Qwen3_5Config, QWEN3_5 | dict(tie_word_embeddings=True)),
+    "qwen3_5_moe": (hf.Qwen3_5MoeConfig, QWEN3_5 | MOE | dict(shared_expert_intermediate_size=64)),
+    "nemotron_h": (hf.NemotronHConfig, NEMOTRON),
+    "granitemoe": (hf.GraniteMoeConfig, GRANITE),
+}
+
+
+def model_class(config):
+    return hf.AutoModelForImageTextToText if hasattr(config, "vision_config") else hf.AutoModelForCausalLM
+
+
+def load(folder, dtype=torch.float32):
+    return model_class(hf.AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=dtype)
+
+
+def write_tokenizer(folder, template=TEMPLATE):
+    core = Tokenizer(models.BPE({token: i for i, token in enumerate(TOKENS)}, [], unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Split(Regex("[\\s\\S]"), "isolated")
+    core.decoder = decoders.Fuse()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    names = dict(bos_token="<s>", eos_token="</s>", pad_token="</s>", unk_token="<unk>")
+    hf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **names).save_pretrained(folder)
+
+
+def write(folder, family, dtype=torch.float32, seed=0, **changes):
+    config_class, sizes = FAMILIES[family]
+    sizes = BASE | sizes | changes
+    if family.startswith("qwen3_5"):
+        tied = sizes.get("tie_word_embeddings", False)
+        config = config_class(text_config=sizes, vision_config=VISION, tie_word_embeddings=tied)
+    else:
+        config = config_class(**sizes)
+    torch.manual_seed(seed)
+    model = model_class(config).from_config(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("linear_attn.dt_bias"):
+                # As initialized, a delta net forgets within one token. No leak between sequences would show, and the
+                # gradient of its decay would be so small that transformers' own chunk sizes disagree on it by 1e-3.
+                parameter -= 5
+            # Noise on norms and biases too: at their usual 1 and 0, a mix-up would not show.
+            parameter += torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.06)
+    model.to(dtype).save_pretrained(folder)
+    if family.startswith("qwen3_5"):
+        tensors = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.randn(64, 128).to(dtype)}
+        save_file(
+            {name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
+        )
+    write_tokenizer(folder)
+    return folder
