@@ -1,6 +1,5 @@
 """This rank's part of a model: log-probs of completions, and the gradient of a loss on them."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -164,7 +163,7 @@ class Policy:
         return figures if self.place.tp == 0 and cp_rank == 0 else []
 
     def _score(self, batch: MicroBatch, hidden: Tensor, weight: Tensor, distribution: Distribution) -> Tensor:
-        """This rank's hidden states -> [2, completion tokens]: log-probs and entropy, the same on all TP and CP ranks."""
+        """Hidden states -> [2, completion tokens]: log-probs and entropy, the same on all TP and CP ranks."""
         model, tp_group = self.source.architecture, parallel_state.get_tensor_model_parallel_group()
         rows, targets, slots = (
             torch.as_tensor(x, device=hidden.device) for x in (batch.rows, batch.targets, batch.slots)
@@ -189,10 +188,7 @@ class Policy:
 
 
 def _rope(source: Source, device: torch.device) -> Rope | None:
-    from transformers import AutoConfig
-
     attention = source.architecture.sizes(Attention)
     if attention is None or not source.architecture.rope:
         return None
-    config = AutoConfig.for_model(**copy.deepcopy(source.config))
-    return Rope(config.get_text_config(), attention.head_size, device)
+    return Rope(source.transformers_config().get_text_config(), attention.head_size, device)

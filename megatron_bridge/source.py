@@ -1,10 +1,11 @@
 """The Hugging Face model that a run starts from: finding it, and checking it against its family's table."""
 
+import copy
 import hashlib
 import json
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from megatron_bridge.architecture import HEAD, Architecture
 from megatron_bridge.errors import UserError
 from megatron_bridge.families import architecture_of
-from megatron_bridge.families.config import Config, overridden
+from megatron_bridge.families.config import Config, first_layers, overridden
 from megatron_bridge.table import Shape
 
 INDEX = "model.safetensors.index.json"
@@ -45,6 +46,15 @@ class Source:
         source = Source(folder.resolve(), config, stored, architecture_of(Config(config, frozenset(stored))))
         source._check_tensors()
         return source
+
+    def shortened(self, layers: int) -> "Source":
+        config = first_layers(self.config, layers)
+        return replace(self, config=config, architecture=architecture_of(Config(config, frozenset(self.stored))))
+
+    def transformers_config(self) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.for_model(**copy.deepcopy(self.config))
 
     def _check_tensors(self) -> None:
         advice = "The weights don't match config.json: download or save the model again."
@@ -80,7 +90,7 @@ class Source:
                 shutil.copyfile(file, folder / file.name)
         if (self.folder / "additional_chat_templates").is_dir():
             shutil.copytree(self.folder / "additional_chat_templates", folder / "additional_chat_templates")
-        config = json.loads(json.dumps(self.config))
+        config = copy.deepcopy(self.config)
         for part in (config, config.get("text_config") or {}) if dtype else ():
             part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
         if config != _read_json(self.folder / "config.json"):

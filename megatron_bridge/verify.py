@@ -1,27 +1,51 @@
-"""Hold a sharded gradient against a whole one that rank 0 has."""
+"""Hold a policy against transformers. This is for checks only: transformers never trains."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_bridge.packing import Sample
+from megatron_bridge.source import Source
 from megatron_bridge.table import Shape
 from megatron_bridge.weights.parts import Parts
 from megatron_bridge.world import World
 
 
+def reference(source: Source, samples: Sequence[Sample], weights: Sequence[float]) -> tuple[Tensor, dict[str, Tensor]]:
+    """The log-probs, and the gradient of their weighted sum by the checkpoint's names: in float32, on the CPU."""
+    import transformers
+    from transformers.core_model_loading import revert_weight_conversion
+
+    config = source.transformers_config()
+    auto = transformers.AutoModelForImageTextToText if "text_config" in source.config else transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(source.folder, config=config, dtype=torch.float32)
+    logprobs = []
+    for sample, weight in zip(samples, weights, strict=True):
+        ids = torch.tensor([*sample.prompt, *sample.completion])
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, len(sample.prompt) - 1 : -1]
+        chosen = logits.log_softmax(-1).gather(1, ids[len(sample.prompt) :, None])[:, 0]
+        (weight * chosen.sum()).backward()
+        logprobs.append(chosen.detach())
+    gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()}
+    return torch.cat(logprobs), revert_weight_conversion(model, gradients)
+
+
 def relative_errors(
-    world: World, shapes: Mapping[str, Shape], parts: Parts, reference: Mapping[str, Tensor]
+    world: World, shapes: Mapping[str, Shape], parts: Parts, whole: Mapping[str, Tensor]
 ) -> dict[str, float]:
-    """|ours - reference| / |reference| for each tensor, over every copy of it; infinite if a part is on no rank."""
+    """|ours - reference| / |reference| for each tensor, over every copy of it; infinite if a part is on no rank.
+
+    Only rank 0 needs the reference.
+    """
     by_tensor = defaultdict(list)
     for box in parts:
         by_tensor[box.tensor].append(box)
     errors = {}
     for name, shape in shapes.items():
-        expected = reference[name].float().contiguous() if world.rank == 0 else torch.empty(shape)
+        expected = whole[name].float().contiguous() if world.rank == 0 else torch.empty(shape)
         dist.broadcast(expected, 0, world.host_group)
         sums = torch.zeros(3, dtype=torch.float64)
         for box in by_tensor[name]:

@@ -1,8 +1,12 @@
 import functools
+from collections import namedtuple
 
 import pytest
 
+import runs
 import tiny
+
+Baseline = namedtuple("Baseline", "folder settings printed")
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +18,11 @@ def models(tmp_path_factory):
         return tiny.write(tmp_path_factory.mktemp(family), family, **changes)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def baseline(models, tmp_path_factory):
+    """An undisturbed run of four steps on one rank, and the settings that make it. Tests must not change it."""
+    settings = dict(model=models("llama"), steps=4, save_every=1, keep_last=4, eval_every=2, eval_rows=4)
+    folder = tmp_path_factory.mktemp("baseline") / "run"
+    return Baseline(folder, settings, runs.train(output=folder, **settings))

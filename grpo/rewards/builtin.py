@@ -11,6 +11,7 @@ Completion = str | list[dict[str, Any]]
 
 # How GSM8K marks the final answer: "#### 72" in its data, and "A: 72" on a line of its own in its model solutions.
 _FINAL = re.compile(r"(?:(?<!#)####|^A:)[ \t]*(\S.*?)\s*\Z", re.MULTILINE)
+_OPERATION = re.compile(r"[\d)]\s*(?:[-+*/^\u00d7\u00f7]|\\(?:times|cdot|div))\s*[\d({]")
 
 
 def text_of(completion: Completion) -> str:
@@ -36,8 +37,9 @@ def _parse(text: str) -> list[Any]:
 def _parse_answer(answer: str) -> list[Any]:
     marked = _FINAL.search(answer)
     answer = marked[1] if marked else answer.strip()
-    bare = "$" not in answer and "\\boxed" not in answer and not re.search(r"(?<![\\{])\b[A-Za-z]{2,}\s", answer)
-    return (_parse(f"\\boxed{{{answer}}}") if bare else []) or _parse(answer)
+    if "$" in answer or "\\boxed" in answer or re.search(r"(?<!\S)[A-Za-z]{3,}(?!\S)", answer):
+        return _parse(answer) or _parse(f"\\boxed{{{answer}}}")
+    return _parse(f"\\boxed{{{answer}}}")  # bare LaTeX, or a number
 
 
 def math_reward(completions: Sequence[Completion], answer: Sequence[Any], **columns: Any) -> list[float]:
@@ -55,6 +57,10 @@ def math_reward(completions: Sequence[Completion], answer: Sequence[Any], **colu
         text = text_of(completion)
         marked = _FINAL.search(text)
         given = (_parse(marked[1]) if marked and "\\boxed" not in text else []) or _parse(text)
+        # math-verify would do the sum itself, and so reward a completion that only repeats "36 + 11".
+        undone = given and "\\boxed" not in text and _OPERATION.search(str(given[-1]).rpartition("=")[2])
+        if undone and getattr(expected[0], "is_Integer", False):
+            given = []
         rewards.append(float(verify(expected, given, timeout_seconds=_time_limit())))
     return rewards
 

@@ -45,7 +45,7 @@ class Engine:
         """Ids from `vocab` on are never sampled. vLLM is imported here, so that a replay runs without it."""
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
         try:
-            from vllm import LLM
+            from vllm import LLM, ModelRegistry
         except ModuleNotFoundError as error:
             raise UserError(f"vLLM can't be imported ({error}). docs/install.md shows how to install it.") from error
         from vllm.distributed import get_tp_group
@@ -57,6 +57,9 @@ class Engine:
         self.cuda = world.device.type == "cuda"
         self.replica, self.peer = divmod(world.rank, options.tp)
         self.replicas = world.size // options.tp
+        for name in set(source.config.get("architectures") or ()) & ModelRegistry.models.keys():
+            # Given the class itself, vLLM does not start a second interpreter on every rank to inspect it.
+            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
         environment = dict(os.environ)
         with tempfile.TemporaryDirectory(prefix="grpo-engine-") as folder:
             source.write_side_files(Path(folder))  # the config in force, overrides included

@@ -82,3 +82,15 @@ def overridden(whole: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
             rope.setdefault("original_max_position_embeddings", text["max_position_embeddings"])
             text["max_position_embeddings"] = Config(changed).rope_context()
     return changed
+
+
+def first_layers(whole: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """config.json of a model that ends after `count` layers."""
+    changed = copy.deepcopy(dict(whole))
+    text = changed.get("text_config") or changed
+    for key in ("layer_types", "layers_block_type", "hybrid_override_pattern"):
+        if text.get(key):
+            text[key] = text[key][:count]
+    if "num_hidden_layers" in text:
+        text["num_hidden_layers"] = min(text["num_hidden_layers"], count)
+    return changed

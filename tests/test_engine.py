@@ -1,0 +1,196 @@
+"""The engine samples from the weights that the trainer has, under the distribution that the trainer assumes."""
+
+import base64
+import functools
+import json
+import os
+
+import numpy as np
+import pytest
+import torch
+
+import reference
+import runs
+import tiny
+from ranks import on_ranks
+
+GAP = "train/token_mult_prob_error"
+
+
+@pytest.fixture
+def one_long_prompt(tmp_path):
+    """Longer than several cache blocks, and the same at every step: a stale cached prefix would show."""
+    (tmp_path / "data.jsonl").write_text(json.dumps({"prompt": "The same long prompt, again and again. " * 3}) + "\n")
+    return dict(data=tmp_path / "data.jsonl", max_prompt_tokens=160, output=tmp_path / "run")
+
+
+def swap_only_once():
+    from grpo.rollout.engine import Engine
+
+    load = Engine.load_weights
+
+    def once(engine, tensors):
+        load(engine, tensors)
+        Engine.load_weights = lambda engine, tensors: list(tensors)
+
+    Engine.load_weights = once
+
+
+def set_variable(name, value):
+    os.environ[name] = value
+
+
+def keep_cached_prefixes():
+    from vllm import LLM
+
+    LLM.reset_prefix_cache = lambda llm: True
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout", "limit"),
+    [
+        ("llama", 2, dict(pp=2), 1.001),
+        ("mistral", 1, dict(offload=True), 1.001),
+        ("qwen2", 1, {}, 1.001),
+        ("qwen3", 4, dict(tp=2, rollout_tp=4), 1.001),  # more rollout TP ranks than KV heads
+        ("qwen3_moe", 2, dict(ep=2, rollout_tp=2), 1.001),
+        ("granitemoe", 1, {}, 1.001),
+        ("nemotron_h", 2, dict(tp=2), 1.001),
+        ("qwen3_5", 1, {}, 1.15),  # vLLM runs these two only in bfloat16
+        ("qwen3_5_moe", 1, {}, 1.15),
+    ],
+)
+def test_engine_follows_large_updates(models, one_long_prompt, family, ranks, layout, limit, record_property):
+    run = one_long_prompt["output"]
+    runs.train(ranks, model=models(family), steps=5, temperature=0.6, **one_long_prompt, **layout)
+    record_property("gap", max(runs.metrics(run, GAP)))
+    assert max(runs.metrics(run, GAP)) < limit
+    # The updates were large: under the starting weights, the last rollouts would be far outside the limit.
+    model, last = tiny.load(models(family)), runs.rollouts(run, 5)
+    gaps = [reference.chosen(reference.completion_logprobs(model, r, 0.6), r) - torch.tensor(r["logprobs"]) for r in last]
+    assert torch.cat(gaps).abs().exp().mean() > 1.5
+
+
+@pytest.mark.parametrize(
+    ("family", "fault", "limit"),
+    [("qwen3_moe", swap_only_once, 1.001), ("qwen3_5", swap_only_once, 1.15), ("llama", keep_cached_prefixes, 1.001)],
+)
+def test_gap_shows_a_stale_engine(models, one_long_prompt, family, fault, limit):
+    printed = runs.train(model=models(family), steps=3, before=fault, **one_long_prompt)
+    gaps = runs.metrics(one_long_prompt["output"], GAP)
+    assert gaps[0] < limit < gaps[-1]
+    assert "The trainer and the engine disagree" in printed
+
+
+def load_incompletely(folder, omissions):
+    from grpo.rollout.engine import Engine
+    from grpo.rollout.options import EngineOptions
+    from megatron_bridge.source import Source
+    from megatron_bridge.world import World
+
+    engine = Engine(Source.open(str(folder)), World.join(), EngineOptions(1, "float32", 64, 4, 1 << 24), [1], None)
+    errors = []
+    for omitted in omissions:
+        with pytest.raises(RuntimeError) as caught:
+            engine.load_weights(item for item in sorted(runs.tensors(folder).items()) if omitted not in item[0])
+        errors.append(str(caught.value))
+    return errors
+
+
+def test_swap_fails_if_any_part_is_unwritten(models):
+    omissions = {
+        "layers.1.self_attn.k_proj": "layers.1.self_attn.qkv_proj",
+        "layers.2.mlp.experts.5.up_proj": "layers.2.mlp.experts",
+        "layers.0.mlp.gate.": "layers.0.mlp.gate",
+        "model.norm": "model.norm",
+        "lm_head": "lm_head",
+    }
+    (errors,) = on_ranks(1, load_incompletely, models("qwen3_moe"), list(omissions))
+    for error, layer in zip(errors, omissions.values(), strict=True):
+        assert "unwritten" in error and layer in error and ";" not in error
+
+
+def greedy_with_stock_vllm(folder, prompts):
+    from vllm import LLM, SamplingParams
+
+    torch.compiler.set_stance("force_eager")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1")
+    llm = LLM(str(folder), dtype="float32", enforce_eager=True, kv_cache_memory_bytes=1 << 26, max_model_len=256)
+    outputs = llm.generate([{"prompt_token_ids": ids} for ids in prompts], SamplingParams(temperature=0, max_tokens=10))
+    return [list(output.outputs[0].token_ids) for output in outputs]
+
+
+def test_greedy_output_is_that_of_the_export(models, tmp_path):
+    """Tied head, experts and a frozen router, from a bfloat16 source; loaded by transformers and by stock vLLM."""
+    source = models("granitemoe", dtype=torch.bfloat16)
+    runs.train(model=source, output=tmp_path, steps=5, eval_every=5, eval_rows=4, eval_temperature=0, freeze_router=True)
+    before, after = (runs.lines(tmp_path / "eval" / f"step_{step:06}.jsonl") for step in (0, 5))
+    sampled = [record["completion_ids"] for record in after]
+    assert sampled != [record["completion_ids"] for record in before]
+
+    model = tiny.load(tmp_path / "hf", dtype="auto")
+    for record in after:
+        logprobs = reference.completion_logprobs(model, record)
+        assert logprobs.argmax(-1).tolist() == record["completion_ids"]
+    assert on_ranks(1, greedy_with_stock_vllm, tmp_path / "hf", [record["prompt_ids"] for record in after]) == [sampled]
+
+    exported = runs.tensors(tmp_path / "hf")
+    unchanged = {name for name, tensor in runs.tensors(source).items() if exported[name].float().equal(tensor.float())}
+    assert unchanged == {f"model.layers.{i}.block_sparse_moe.router.layer.weight" for i in range(3)}
+
+
+def test_replicas_and_tp_peers(models, one_long_prompt, tmp_path):
+    """One prompt on two replicas of two ranks each, with a vocabulary larger than the tokenizer's."""
+    settings = dict(model=models("qwen3", vocab_size=256), steps=2, prompts_per_step=1, group_size=16, temperature=1.5)
+    count = tmp_path / "count"
+    counting = functools.partial(set_variable, "COUNT_FILE", str(count))
+    run, alone = one_long_prompt["output"], tmp_path / "alone"
+    runs.train(4, rollout_tp=2, reward=f"{runs.REWARDS}:counted", before=counting, **settings, **one_long_prompt)
+    records = runs.rollouts(run, 1)
+    assert len({tuple(record["completion_ids"]) for record in records}) == 16
+    assert max(token for record in records for token in record["completion_ids"]) < tiny.VOCAB
+    assert max(runs.metrics(run, GAP)) < 1.001
+    assert len(count.read_text()) == 2 * 16  # each completion was scored once
+
+    # A request's seed does not depend on the layout.
+    runs.train(**settings | one_long_prompt | dict(output=alone))
+    assert [r["completion_ids"] for r in runs.rollouts(alone, 1)] == [r["completion_ids"] for r in records]
+
+
+def test_recorded_routes_are_the_samplers(models, one_long_prompt, tmp_path):
+    run, source = one_long_prompt["output"], models("qwen3_moe")
+    runs.train(2, model=source, steps=2, ep=2, rollout_tp=2, router_replay=True, recompute="full", **one_long_prompt)
+    assert max(runs.metrics(run, GAP)) < 1.001
+    model = tiny.load(source)
+    for record in runs.rollouts(run, 1):
+        routes = np.frombuffer(base64.b64decode(record["routed_experts"]), "<i2").reshape(-1, 3, 2)
+        ids = torch.tensor([record["prompt_ids"] + record["completion_ids"]])
+        logits = torch.stack(model(ids, output_router_logits=True).router_logits, dim=1)[len(record["prompt_ids"]) : -1]
+        assert np.sort(routes).tolist() == logits.topk(2).indices.sort().values.tolist()
+
+    runs.train(model=source, rollouts=run, output=tmp_path / "replay", router_replay=True)
+    assert runs.update_error(tmp_path / "replay", run, source) < 1e-3
+
+
+def test_rope_override_reaches_trainer_engine_and_export(models, one_long_prompt):
+    run, source = one_long_prompt["output"], models("mistral", max_position_embeddings=64)
+    overrides = {"rope_scaling": {"type": "yarn", "factor": 4.0}}
+    runs.train(model=source, steps=1, lr=0, model_overrides=overrides, **one_long_prompt)
+    assert max(runs.metrics(run, GAP)) < 1.001
+    record = runs.rollouts(run, 1)[0]
+    exported, plain = (reference.completion_logprobs(tiny.load(folder), record) for folder in (run / "hf", source))
+    assert reference.chosen(exported, record).tolist() == pytest.approx(record["logprobs"], abs=1e-4)
+    assert reference.chosen(plain, record).tolist() != pytest.approx(record["logprobs"], abs=1e-2)
+
+
+def test_generate(models, tmp_path):
+    file = tmp_path / "out.jsonl"
+    argv = runs.flags(model=models("llama"), output=file, rows=5, group_size=4, max_new_tokens=8, reward=runs.SMALL["reward"])
+    printed = runs.succeeded(runs.start("generate", argv, ranks=2))
+    records, model = runs.lines(file), tiny.load(models("llama"))
+    assert [record["group"] for record in records] == [group for group in range(5) for _ in range(4)]
+    assert f"mean reward {np.mean([record['reward'] for record in records]):.4f}" in printed
+    assert "pass@1" in printed and "pass@4" in printed
+    for record in records:
+        expected = reference.chosen(reference.completion_logprobs(model, record), record)
+        assert record["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)

@@ -1,0 +1,113 @@
+"""Every patch to a library is still needed, and its symbol is still there (patch.apply raises if it is not)."""
+
+import pkgutil
+import types
+
+import numpy as np
+
+from ranks import on_ranks
+
+
+def train_once(world, folder, layout, recompute):
+    from megatron_bridge.layout import Layout
+    from megatron_bridge.optimizer import Optimizer
+    from megatron_bridge.options import Adam, Options
+    from megatron_bridge.packing import Sample
+    from megatron_bridge.policy import Distribution, Policy
+    from megatron_bridge.source import Source
+
+    policy = Policy(Source.open(str(folder)), world, Layout(world.size, **layout), Options(recompute=recompute))
+    optimizer = Optimizer(policy, Adam())
+    samples = [Sample(np.arange(5), np.arange(3)), Sample(np.arange(9), np.arange(7))]
+    for _ in range(2):
+        policy.backward(samples, lambda scores: (scores.logprobs.sum(), {}), Distribution())
+        optimizer.step(0.0)
+
+
+def unneeded(jobs):
+    """Patches that megatron-core did not call, or that replace something which would have served."""
+    from megatron_bridge import patch
+    from megatron_bridge.cpu import adapt
+    from megatron_bridge.layers import recurrent
+    from megatron_bridge.world import World
+
+    patches = [*adapt.PATCHES, *recurrent.WITHOUT_TE, *recurrent.WITHOUT_FLA, *recurrent.WITHOUT_MAMBA_SSM]
+    originals = {p.name: getattr(pkgutil.resolve_name(p.owner), p.name) for p in patches}
+    needed = set()
+
+    def watched(p):
+        if not isinstance(p.value, types.FunctionType | type):
+            needed.update([p.name] if not originals[p.name] else [])  # a flag that is off, or a module that is None
+            return p
+
+        def call(*args, **kwargs):
+            ours = p.value(*args, **kwargs)
+            if p.name not in needed and not serves(originals[p.name], args, kwargs, ours):
+                needed.add(p.name)
+            return ours
+
+        return p._replace(value=call)
+
+    def serves(original, args, kwargs, ours):
+        if "group" in kwargs:  # a collective: gloo refuses unequal parts before it sends anything, on every rank
+            parts = args[0] if isinstance(args[0], list) else args[1]
+            if len({len(part) for part in parts}) == 1:
+                return True
+        try:
+            theirs = original(*args, **kwargs)
+        except Exception:
+            return False
+        return type(theirs) is type(ours) and (not isinstance(ours, bool | tuple) or theirs == ours)
+
+    apply = patch.apply
+    patch.apply = lambda some: apply([watched(p) for p in some])
+    world = World.join()
+    for job in jobs:
+        train_once(world, *job)
+    return {p.name for p in patches} - needed
+
+
+def test_every_patch_is_needed(models):
+    jobs = [
+        (models("qwen3_5_moe"), dict(etp=2), "full"),
+        (models("nemotron_h"), dict(cp=2), "none"),
+        (models("llama"), dict(pp=2), "none"),
+    ]
+    assert set.intersection(*on_ranks(2, unneeded, jobs)) == set()
+
+
+def without_type_names(folder):
+    import contextlib
+
+    import pytest
+
+    from megatron_bridge import optimizer
+    from megatron_bridge.world import World
+
+    optimizer.cuda_type_names = contextlib.nullcontext
+    with pytest.raises(TypeError, match=r"torch\.cuda\.FloatTensor"):
+        train_once(World.join(), folder, {}, "none")
+
+
+def test_the_optimizer_still_needs_cuda_type_names(models):
+    on_ranks(1, without_type_names, models("llama"))
+
+
+def test_importing_patches_nothing():
+    assert on_ranks(1, patched_by_import) == [[]]
+
+
+def patched_by_import():
+    import importlib
+
+    import grpo
+    import megatron_bridge
+    from megatron_bridge.cpu import adapt
+    from megatron_bridge.layers import recurrent
+
+    for package in (grpo, megatron_bridge):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            if not module.name.endswith("transformer_engine"):
+                importlib.import_module(module.name)
+    patches = [*adapt.PATCHES, *recurrent.WITHOUT_TE, *recurrent.WITHOUT_FLA, *recurrent.WITHOUT_MAMBA_SSM]
+    return [p.name for p in patches if getattr(pkgutil.resolve_name(p.owner), p.name) is p.value]

@@ -1,0 +1,49 @@
+"""What each kind of layer keeps for backward."""
+
+import numpy as np
+import pytest
+
+from memory import LiveTensors
+from ranks import on_ranks
+
+TOKENS, HIDDEN = 96, 64
+KINDS = {"nemotron_h": "M-*M", "qwen3_5_moe": "GE*EGE"}
+
+
+def kept_by_layer(folders):
+    """The bytes that come alive in each layer's forward pass, and are still there when the next one starts."""
+    from megatron_bridge.layout import Layout
+    from megatron_bridge.options import Options
+    from megatron_bridge.packing import Sample
+    from megatron_bridge.policy import Distribution, Policy
+    from megatron_bridge.source import Source
+    from megatron_bridge.world import World
+
+    world, results = World.join(), {}
+    sample = Sample(np.arange(TOKENS - 7), np.arange(8))
+    for family, folder in folders.items():
+        for mode in ("none", "selective", "full"):
+            policy = Policy(Source.open(str(folder)), world, Layout(), Options(recompute=mode))
+            live, marks, decoder = LiveTensors(), [], policy.model.module.decoder
+            for module in [*decoder.layers, decoder.final_norm]:
+                module.register_forward_pre_hook(lambda *_, marks=marks, live=live: marks.append(live.now))
+            with live:
+                policy.backward([sample], lambda scores: (scores.logprobs.sum(), {}), Distribution())
+            results[family, mode] = np.diff(marks[: len(decoder.layers) + 1])
+    return results
+
+
+@pytest.fixture(scope="module")
+def kept(models):
+    return on_ranks(1, kept_by_layer, {family: models(family) for family in KINDS})[0]
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_full_recomputation_keeps_only_each_layers_input(kept, family, record_property):
+    one_input = TOKENS * HIDDEN * 4
+    record_property("inputs", {mode: (kept[family, mode] / one_input).round(2).tolist() for _, mode in kept})
+    assert len(kept[family, "full"]) == len(KINDS[family])
+    # megatron-core's dispatcher also holds on to its last routing map and weights, a few bytes a token.
+    assert kept[family, "full"].tolist() == pytest.approx([one_input] * len(KINDS[family]), rel=0.02)
+    assert (kept[family, "selective"] < kept[family, "none"]).all()
+    assert (kept[family, "none"] > 3 * one_input).all()

@@ -1,0 +1,19 @@
+"""Rewards as a user would write them. A random model's completions differ under `letters`, so it has a gradient."""
+
+import os
+from pathlib import Path
+
+
+def letters(completions, **_):
+    return [sum(c.islower() for c in text) / max(len(text), 1) for text in completions]
+
+
+
+def fails_from_step_3(completions, trainer_state, **_):
+    return [1 / 0] if trainer_state.global_step >= 2 else letters(completions)
+
+
+def counted(completions, **_):
+    with Path(os.environ["COUNT_FILE"]).open("a") as file:
+        file.write("x" * len(completions))
+    return letters(completions)
