@@ -7,11 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.activations import squared_relu
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_backend
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
 from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
 from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
 from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
@@ -204,6 +206,27 @@ def build_model(
     for mixer in (m for m in built.modules() if isinstance(m, MambaMixer)):
         mixer.norm.eps = model.norm_eps  # megatron-core fixes it at 1e-5
     return built
+
+
+def wrap_in_ddp(built: HybridModel, config: TransformerConfig, muon: bool, overlap: bool) -> DistributedDataParallel:
+    """Moves the trained parameters into flat buffers, which the optimizer divides among the data-parallel ranks."""
+    ddp = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=overlap
+    )
+    buffers = None
+    if muon:  # it needs whole matrices, so the buffers are laid out to be divided between them
+        lay_out = configure_ddp_for_layer_wise_optimizer([built], ddp, use_layer_wise_distributed_optimizer=True)
+        buffers = lay_out(
+            [parameter for parameter in built.parameters() if parameter.requires_grad],
+            None,
+            parallel_state.get_data_parallel_world_size(with_context_parallel=True),
+            ddp,
+            parallel_state.get_expert_data_parallel_world_size(),
+        )
+    model = DistributedDataParallel(config, ddp, built, full_param_layout=buffers)
+    config.finalize_model_grads_func = lambda chunks, _tokens, **kwargs: finalize_model_grads(chunks, None, **kwargs)
+    config.no_sync_func = model.no_sync
+    return model
 
 
 def match_parameters(built: HybridModel, shards: list[Shard]) -> list[tuple[Shard, torch.nn.Parameter]]:

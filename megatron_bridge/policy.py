@@ -1,5 +1,7 @@
 """This rank's part of a model: log-probs of completions, and the gradient of a loss on them."""
 
+import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,22 +9,29 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from megatron_bridge import packing
 from megatron_bridge.blocks import Attention, Experts
 from megatron_bridge.cpu.adapt import adapt
+from megatron_bridge.formats import Format, quantized
+from megatron_bridge.layers.adapter import Adapters
 from megatron_bridge.layers.context import Rope, context_of
 from megatron_bridge.layers.kernels import Kernels
 from megatron_bridge.layout import Layout, Place
 from megatron_bridge.logprobs import token_logprobs_and_entropy
-from megatron_bridge.model import build_model, match_parameters, transformer_config
+from megatron_bridge.lora import is_adapter
+from megatron_bridge.model import build_model, match_parameters, transformer_config, wrap_in_ddp
+from megatron_bridge.muon import enable_muon
 from megatron_bridge.options import Options
 from megatron_bridge.packing import MicroBatch, Sample
+from megatron_bridge.quantize import fake_quantized, weight_range
 from megatron_bridge.source import Source
+from megatron_bridge.table import Weight
+from megatron_bridge.weights.merge import merged
 from megatron_bridge.weights.parts import Parts, load, parts_of
+from megatron_bridge.weights.transport import Transport
 from megatron_bridge.world import World
 
 
@@ -74,6 +83,8 @@ class Policy:
         self.dtype: torch.dtype = getattr(torch, options.dtype)
         self.kernels = Kernels.available(world.device)
         self.kernels.install_stand_ins()
+        if options.muon:
+            enable_muon()
         if world.device.type == "cpu":
             adapt()
         model = source.architecture
@@ -83,21 +94,67 @@ class Policy:
         self.place = start_groups(layout, world, model.sizes(Experts) is not None)
         config = transformer_config(model, layout, options, self.kernels)
         built = build_model(model, layout, self.place, config, self.kernels).to(world.device)
-        self.parameters = match_parameters(built, layout.shards(model, self.place))
+        self.table = options.lora.added_to(model) if options.lora else model
+        shards = layout.shards(self.table, self.place)
+        self.adapters = Adapters(built, shards, options.lora, world.device) if options.lora else None
+        self.parameters = match_parameters(built, shards)
         for shard, parameter in self.parameters:
             parameter.data = torch.zeros_like(parameter, dtype=torch.float32 if shard.weight.float32 else self.dtype)
-            parameter.requires_grad = not (options.freeze_router and shard.name.endswith("router.weight"))
+            parameter.requires_grad = options.trains(shard.name)
+            if shard.name.endswith(("router.weight", "gate_weight")):
+                vars(parameter)["use_muon"] = False  # their rows are separate classifiers
             if shard.weight.expert is not None:
                 # Reduce over the experts' own replicas. megatron-core would only do so if EP is above 1.
                 vars(parameter)["allreduce"] = False
+        self.model = wrap_in_ddp(built, config, options.muon, overlap=world.size > 1)
 
-        ddp = DistributedDataParallelConfig(
-            use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=world.size > 1
-        )
-        self.model = DistributedDataParallel(config, ddp, built)
-        config.finalize_model_grads_func = lambda chunks, _tokens, **kw: finalize_model_grads(chunks, None, **kw)
-        config.no_sync_func = self.model.no_sync
-        load(source, self.weights())
+        load(source, {box: view for box, view in self.weights().items() if not is_adapter(box.tensor)})
+        if self.adapters:
+            self.adapters.initialize()
+        self.ranges = [
+            (parameter, weight_range(options.quantize, parameter, _sharing_a_range(options.quantize, shard.weight)))
+            for shard, parameter in self.parameters
+            if options.quantize and quantized(shard.weight)
+        ]
+        self.reference: list[Tensor] = []  # on the host
+
+    @torch.no_grad()
+    def quantize(self) -> None:
+        """Round the parameters to what --quantize can represent."""
+        if self.options.quantize:
+            for parameter, largest in self.ranges:
+                parameter.copy_(fake_quantized(self.options.quantize, parameter, largest))
+
+    def keep_as_reference(self) -> None:
+        """Under LoRA the base model is the reference, and there is nothing to keep."""
+        if not self.adapters:
+            self.reference = [parameter.detach().to("cpu", copy=True) for _, parameter in self.parameters]
+
+    @contextlib.contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """The reference takes the policy's place, so it costs no device memory."""
+
+        def exchange() -> None:
+            if self.adapters:
+                self.adapters.enabled = not self.adapters.enabled
+                return
+            for (_, parameter), other in zip(self.parameters, self.reference, strict=True):
+                mine = parameter.detach().clone()
+                parameter.data.copy_(other)
+                other.copy_(mine)
+
+        exchange()
+        yield
+        exchange()
+
+    @functools.cached_property
+    def transport(self) -> Transport:
+        return Transport(self.world, self.table.tensors, self.weights())
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """The whole model on every rank, one Hugging Face tensor at a time."""
+        stream, lora = self.transport.stream(), self.options.lora
+        return merged(self.source.architecture, lora, stream) if lora else stream
 
     def weights(self) -> Parts:
         """Views of this rank's parameters."""
@@ -185,6 +242,14 @@ class Policy:
         whole = mine.new_zeros(2, batch.completion_tokens).index_copy(1, slots, mine.detach())
         dist.all_reduce(whole, group=parallel_state.get_context_parallel_group())
         return whole.index_copy(1, slots, mine)
+
+
+def _sharing_a_range(form: Format, weight: Weight) -> dist.ProcessGroup | None:
+    if form == "fp8" and weight.split != "columns":
+        return None  # each row has its own, and is whole here
+    if weight.expert is None:
+        return parallel_state.get_tensor_model_parallel_group()
+    return parallel_state.get_expert_tensor_parallel_group()
 
 
 def _rope(source: Source, device: torch.device) -> Rope | None:

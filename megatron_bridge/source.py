@@ -31,6 +31,7 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
+    name: str  # as the user gave it
     folder: Path
     config: dict[str, Any]  # config.json, with the user's overrides
     stored: dict[str, Stored]
@@ -43,7 +44,7 @@ class Source:
         architecture_of(Config(config))
         folder = Path(model) if Path(model).is_dir() else _snapshot(model)
         stored = _read_headers(folder)
-        source = Source(folder.resolve(), config, stored, architecture_of(Config(config, frozenset(stored))))
+        source = Source(model, folder.resolve(), config, stored, architecture_of(Config(config, frozenset(stored))))
         source._check_tensors()
         return source
 

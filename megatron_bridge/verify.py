@@ -20,7 +20,11 @@ def reference(source: Source, samples: Sequence[Sample], weights: Sequence[float
     from transformers.core_model_loading import revert_weight_conversion
 
     config = source.transformers_config()
-    auto = transformers.AutoModelForImageTextToText if "text_config" in source.config else transformers.AutoModelForCausalLM
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if "text_config" in source.config
+        else transformers.AutoModelForCausalLM
+    )
     model = auto.from_pretrained(source.folder, config=config, dtype=torch.float32)
     logprobs = []
     for sample, weight in zip(samples, weights, strict=True):

@@ -1,6 +1,6 @@
 """Run megatron-core on a CPU.
 
-Its modules get a `torch` of their own in which "cuda" means the CPU. The real torch module stays as it is, so transformers
+Its modules get a `torch` of their own in which "cuda" means the CPU. The real module stays as it is, so transformers
 and vLLM neither see these changes nor undo them.
 """
 
@@ -56,12 +56,6 @@ def _all_gather(parts: list[torch.Tensor], mine: torch.Tensor, group: dist.Proce
         dist.broadcast(part, group=group, group_src=rank)
 
 
-def _reduce_scatter(mine: torch.Tensor, parts: list[torch.Tensor], group: dist.ProcessGroup) -> None:
-    total = torch.cat(parts)
-    dist.all_reduce(total, group=group)
-    mine.copy_(total.split([len(part) for part in parts])[group.rank()])
-
-
 _TORCH = f"{__name__}:megatron_torch"
 _CUDA = f"{_TORCH}.cuda"
 _RANDOM = "megatron.core.tensor_parallel.random"
@@ -74,14 +68,11 @@ PATCHES = (
     Patch(_CUDA, "current_stream", _Stream, "the same"),
     Patch(_CUDA, "stream", contextlib.nullcontext, "the same"),
     Patch(_CUDA, "get_rng_state", torch.get_rng_state, "the RNG tracker is seeded (there is no dropout)"),
-    Patch(_CUDA, "set_rng_state", torch.set_rng_state, "the same"),
     Patch(_RANDOM, "_get_cuda_rng_state", lambda **_: torch.get_rng_state(), "recomputation saves the RNG state"),
     Patch(_RANDOM, "_set_cuda_rng_state", lambda state, **_: torch.set_rng_state(state), "and restores it"),
     Patch(_TORCH, "zeros", _on_cpu(torch.zeros), 'device="cuda" is hard-coded'),
-    Patch(_TORCH, "ones", _on_cpu(torch.ones), "the same"),
     Patch(_TORCH, "tensor", _on_cpu(torch.tensor), "the same"),
     Patch(f"{_TORCH}.distributed", "all_gather", _all_gather, "ETP gathers parts of unequal length, and gloo can't"),
-    Patch(f"{_TORCH}.distributed", "reduce_scatter", _reduce_scatter, "and scatters them again"),
     Patch("torch:Tensor", "cuda", lambda tensor: tensor, "tied embeddings are synchronized there; a method, so global"),
     Patch(
         "megatron.core.transformer.moe.token_dispatcher",

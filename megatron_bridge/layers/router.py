@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class _Replay(NamedTuple):
-    """Stands where megatron-core expects its RouterReplay, which is global to the process and replays all or nothing."""
+    """In the place of megatron-core's RouterReplay, which is global to the process and replays all or nothing."""
 
     routes: Tensor  # [rows, top k]; -1 where the router chooses
 

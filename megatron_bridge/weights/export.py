@@ -1,17 +1,22 @@
 """Tensors -> a Hugging Face folder, one file at a time."""
 
+import itertools
 import json
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_bridge.architecture import HEAD
+from megatron_bridge.lora import factors_of
+from megatron_bridge.options import Options
+from megatron_bridge.quantize import quantized_tensors, write_quantization_config
 from megatron_bridge.source import INDEX, Source
+from megatron_bridge.weights.merge import merged, write_adapter
+from megatron_bridge.weights.parts import read
 
 FILE_BYTES = 2 << 30  # which bounds the memory that an export takes
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
@@ -19,7 +24,7 @@ DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F
 Named = Iterable[tuple[str, Tensor]]
 
 
-def completed(source: Source, trained: Named, trained_in: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+def _completed(source: Source, trained: Named, trained_in: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
     """Every tensor of the source: the trained ones, then the frozen and carried ones as they were.
 
     A tensor keeps the source's dtype, unless it was `trained_in` a wider one: a float32 run's updates are mostly
@@ -34,9 +39,7 @@ def completed(source: Source, trained: Named, trained_in: torch.dtype | None) ->
         yield name, tensor
         if name == model.embedding and model.tied and rest.pop(HEAD, None):
             yield HEAD, tensor.clone()
-    for name, stored in rest.items():
-        with safe_open(stored.file, "pt") as tensors:
-            yield name, tensors.get_tensor(name)
+    yield from ((name, read(source, name)) for name in rest)
 
 
 def write_tensors(folder: Path, tensors: Named, file_bytes: int = FILE_BYTES) -> None:
@@ -69,16 +72,25 @@ def write_tensors(folder: Path, tensors: Named, file_bytes: int = FILE_BYTES) ->
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": where}, indent=2) + "\n")
 
 
-def export(source: Source, folder: Path, trained: Named, trained_in: torch.dtype | None) -> None:
+def export(source: Source, folder: Path, masters: Named, options: Options, updated: bool) -> None:
     """Write the folder beside its place, and replace what is there only once it is complete.
 
-    `trained_in` is None if there has been no update, and the folder then equals the source.
+    `masters` has the float32 tensors that were trained. If they were never `updated`, the folder equals the source.
     """
     partial, old = (folder.with_name(f".{folder.name}.{state}") for state in ("partial", "old"))
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
-    write_tensors(partial, completed(source, trained, trained_in))
-    source.write_side_files(partial, "float32" if trained_in == torch.float32 else None)
+    model, dtype = source.architecture, getattr(torch, options.dtype)
+    if options.lora:
+        adapters = {name: tensor.cpu() for name, tensor in masters}
+        write_adapter(partial / "adapter", model, options.lora, adapters, source.name)
+        bases = ((name, read(source, name).float()) for name in factors_of(model))
+        masters = merged(model, options.lora, itertools.chain(adapters.items(), bases))
+    tensors = _completed(source, masters, dtype if updated else None)
+    write_tensors(partial, quantized_tensors(options.quantize, source, tensors, dtype) if options.quantize else tensors)
+    source.write_side_files(partial, "float32" if updated and dtype == torch.float32 else None)
+    if options.quantize:
+        write_quantization_config(options.quantize, model, partial)
     if folder.exists():
         shutil.rmtree(old, ignore_errors=True)
         folder.rename(old)

@@ -24,6 +24,12 @@ def parts_of(shard: Shard, values: Tensor, start: int = 0) -> Iterator[tuple[Box
         start, stop = start - box.numel, stop - box.numel
 
 
+def read(source: Source, name: str) -> Tensor:
+    with safe_open(source.stored[name].file, "pt") as tensors:
+        tensor: Tensor = tensors.get_tensor(name)
+        return tensor
+
+
 def load(source: Source, parts: Parts) -> None:
     """Fill the parts from the source's files. Only their own rectangles are read."""
     by_file = sorted(parts, key=lambda box: source.stored[box.tensor].file)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-import tempfile
+import weakref
 from typing import Any
 
 import torch
@@ -37,15 +37,13 @@ def _open_cuda(handle: Any, size: int, device: torch.device) -> Tensor:
 
 
 def _make_cpu(size: int, device: torch.device) -> tuple[Tensor, str]:
-    descriptor, path = tempfile.mkstemp(prefix="grpo-staging-", dir="/dev/shm")
-    try:
-        os.posix_fallocate(descriptor, 0, size)  # a small /dev/shm fails here, not with SIGBUS later
-    except OSError:
-        os.unlink(path)
-        raise
-    finally:
-        os.close(descriptor)
-    return _open_cpu(path, size, device), path
+    """Memory that never has a name, so that not even a kill can leave it behind."""
+    descriptor = os.memfd_create("grpo-staging")
+    os.ftruncate(descriptor, size)
+    path = f"/proc/{os.getpid()}/fd/{descriptor}"
+    buffer = _open_cpu(path, size, device)
+    weakref.finalize(buffer, os.close, descriptor)
+    return buffer, path
 
 
 def _open_cpu(path: str, size: int, device: torch.device) -> Tensor:
@@ -67,8 +65,6 @@ def share(world: World, size: int) -> dict[int, Tensor] | None:
     except (OSError, RuntimeError) as error:
         failure = error
     failures = [text for text in world.gather(failure and str(failure)) if text is not None]
-    if isinstance(handle, str):
-        os.unlink(handle)  # all have mapped it, and now not even a kill leaves it behind
     if failures:
         log.warning(
             "Ranks can't share memory (%s), so weights move by send and receive, which is slower. "

@@ -1,0 +1,36 @@
+"""Which weights are quantized, and which models and layouts can be. Needs no torch."""
+
+import re
+from typing import Literal
+
+from megatron_bridge.architecture import Architecture
+from megatron_bridge.blocks import Experts
+from megatron_bridge.errors import UserError
+from megatron_bridge.layout import Layout
+from megatron_bridge.table import Weight
+
+Format = Literal["fp8", "nvfp4"]
+NVFP4_BLOCK = 16  # neighbours in a row that share a scale
+
+
+def quantized(weight: Weight) -> bool:
+    """The matrices of attention, MLPs and experts. Embeddings, the head, routers and norms are not."""
+    return re.search(r"\.linear_\w+\.weight$", weight.name) is not None
+
+
+def check_quantizable(form: Format, model: Architecture, layout: Layout) -> None:
+    weights = [weight for layer in model.layers for weight in layer.weights if quantized(weight)]
+    if model.recurrent or any(weight.rows[0].stacked is not None for weight in weights):
+        raise UserError(
+            "--quantize can't export this family: it has recurrent layers, or stores its experts stacked. "
+            "It works for Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE. Leave it out."
+        )
+    if form == "fp8" and model.sizes(Experts):
+        raise UserError("vLLM can't serve experts with a scale for each row, as --quantize fp8 has. Use nvfp4.")
+    for weight in weights if form == "nvfp4" else ():
+        columns = weight.shard_shape(layout.tp if weight.expert is None else layout.etp)[1]
+        if columns % NVFP4_BLOCK:
+            raise UserError(
+                f"--quantize nvfp4 scales blocks of {NVFP4_BLOCK} columns, and a rank would have {columns} of "
+                f"{weight.rows[0].tensor}. Lower --tp or --etp, or use fp8."
+            )
