@@ -1,5 +1,6 @@
 """Typed settings: the one source of flags, YAML keys and --help. Sections are only for grouping; names are flat."""
 
+import sys
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -44,6 +45,12 @@ class Model(Section):
     """Don't train the routers of a MoE model."""
     router_replay: bool = False
     """On completion tokens, train with the experts that the sampler chose."""
+    lora_rank: NonNegativeInt = 0
+    """Train low-rank adapters and nothing else; 0 trains the whole model."""
+    lora_alpha: PositiveFloat | None = None
+    """An adapter is scaled by alpha / rank. Default: twice the rank."""
+    quantize: Literal["fp8", "nvfp4"] | None = None
+    """Train, sample and export with weights quantized by ModelOpt."""
     fp8: bool = False
     """Do the trainer's matrix products in FP8. Needs Transformer Engine."""
 
@@ -52,7 +59,20 @@ class Data(Section):
     """Data"""
 
     data: str = "builtin:arithmetic"
-    """The prompts: a JSON Lines file."""
+    """The prompts: a JSON Lines, JSON, Parquet, CSV or TSV file, a folder, a glob, or a hub data set as
+    OWNER/NAME[:CONFIG][@SPLIT]."""
+    prompt_column: str | None = None
+    """Default: prompt, messages, question, problem, input, instruction or query."""
+    answer_column: str | None = None
+    """Default: reward_model.ground_truth, answer, ground_truth, solution, output and the like."""
+    encoding: str | None = None
+    """Of text files. Default: UTF-8, UTF-16 or Windows-1252, whichever the file is."""
+    prompt_template: str | None = None
+    """Text in which {prompt} and {COLUMN} are filled in."""
+    chat_template: bool = True
+    """Wrap prompts in the tokenizer's chat template, if it has one."""
+    chat_template_args: dict[str, Any] = {}
+    """Such as '{enable_thinking: false}'."""
     system_prompt: str | None = None
     """Put before every prompt that has no system message of its own."""
     max_prompt_tokens: PositiveInt | None = None
@@ -63,7 +83,9 @@ class Rewards(Section):
     """Rewards"""
 
     reward: Strings = ("math",)
-    """One or more of: math, FILE.py:FUNCTION."""
+    """One or more of: math, exact, choice, format, FILE.py:FUNCTION."""
+    format_pattern: str = r"(<think>)?.+</think>.+"
+    """The regular expression that the format reward looks for."""
     reward_weights: Numbers = ()
     """One for each reward. Default: all 1."""
     reward_timeout: PositiveFloat = 30
@@ -85,15 +107,27 @@ class Sampling(Section):
     """The longest completion. Default: 1024, or less to fit the context."""
     temperature: NonNegativeFloat = 1.0
     """Of the sampler, and of the trainer's log-probs."""
+    top_p: Share = 1.0
+    """Below 1, the importance correction is turned off."""
+    top_k: NonNegativeInt = 0
+    """Above 0, the importance correction is turned off."""
+    stop: Strings = ()
+    """Strings that end a completion. They stay in it."""
+    max_total_tokens: PositiveInt | None = None
+    """A limit on a prompt and its completion together."""
     seed: NonNegativeInt = 0
     """Fixes the order of the data and every sample."""
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
 
 
 class Evaluation(Section):
     """Evaluation"""
 
     eval_data: Strings = ()
-    """Held-out prompts. Default: rows set aside from --data."""
+    """One or more sets of held-out prompts, each as DATA or NAME=DATA. Default: rows set aside from --data."""
     eval_every: NonNegativeInt | None = None
     """Steps between evaluations; 0 for none. Default: 10 with --eval-data, and otherwise 0."""
     eval_rows: PositiveInt | None = None
@@ -102,15 +136,25 @@ class Evaluation(Section):
     """Completions of each prompt: the k of pass@k."""
     eval_temperature: NonNegativeFloat | None = None
     """0 is greedy. Default: --temperature."""
+    eval_top_p: Share | None = None
+    """Default: --top-p."""
+    eval_max_new_tokens: PositiveInt | None = None
+    """Default: --max-new-tokens."""
 
 
 class Optimization(Section):
     """The optimizer"""
 
-    optimizer: Literal["adam"] = "adam"
-    """The optimizer."""
+    optimizer: Literal["adam", "muon"] = "adam"
+    """muon is for the layers' matrices, and leaves the rest to Adam. Both take the same learning rates."""
     lr: NonNegativeFloat = 1e-6
     """The learning rate."""
+    warmup_steps: NonNegativeInt = 0
+    """The rate rises linearly over these."""
+    lr_decay: Literal["constant", "linear", "cosine"] = "constant"
+    """After the warm-up, until --steps."""
+    min_lr_share: Annotated[float, Field(ge=0, le=1)] = 0
+    """The share of --lr that the decay ends at."""
     adam_beta1: Beta = 0.9
     """Decay of the first moment."""
     adam_beta2: Beta = 0.999
@@ -126,8 +170,42 @@ class Optimization(Section):
 class Objective(Section):
     """The objective"""
 
-    loss: Literal["dapo"] = "dapo"
-    """The loss."""
+    loss: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo", "sapo"] = "dapo"
+    """Sets the surrogate, and the defaults of the next four flags: see docs/objectives.md."""
+    clip_low: NonNegativeFloat | None = None
+    """The ratio is clipped at 1 minus this."""
+    clip_high: NonNegativeFloat | None = None
+    """And at 1 plus this."""
+    aggregation: Literal["token", "sequence", "constant"] | None = None
+    """A mean over tokens, a mean of completions' means, or a sum over completions x --max-new-tokens."""
+    scale_advantages: bool | None = None
+    """Divide by the standard deviation of the group's rewards."""
+    baseline: Literal["mean", "leave_one_out"] = "mean"
+    """What a reward is compared with."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """Where the advantage is negative, the ratio counts only up to this."""
+    kl_coef: NonNegativeFloat = 0
+    """The weight of the KL term, against the model that the run started from."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """Of the KL term."""
+    entropy_coef: NonNegativeFloat = 0
+    """The weight of the entropy bonus."""
+    correction: Literal["truncate", "mask", "none"] = "truncate"
+    """Tokens are weighted by trainer's / sampler's probability. Out of bounds, the weight is clamped, or is 0."""
+    correction_level: Literal["token", "sequence"] = "token"
+    """Whose probability."""
+    correction_min: NonNegativeFloat = 0
+    """The weight's lower bound."""
+    correction_max: PositiveFloat = 2
+    """Its upper bound."""
+    updates_per_step: PositiveInt = 1
+    """The step's groups are divided among this many updates."""
+    dynamic_sampling: NonNegativeInt = 0
+    """Up to this many more rounds of prompts, to replace groups whose rewards are all equal."""
+    overlong_tokens: NonNegativeInt = 0
+    """A completion that reaches into the last so many of --max-new-tokens is penalized."""
+    overlong_penalty: NonNegativeFloat = 1
+    """The penalty at --max-new-tokens."""
 
 
 class Parallelism(Section):
@@ -177,6 +255,8 @@ class Run(Section):
     """The run folder. If it holds a run, that run resumes. Default: a new folder under runs/."""
     steps: NonNegativeInt | None = None
     """Default: 100, or all the files of --rollouts."""
+    epochs: PositiveFloat | None = None
+    """In place of --steps: as many steps as draw each prompt so often."""
     rollouts: str | None = None
     """Train on the saved rollouts in this folder, one file a step, without vLLM."""
     resume_from: str | None = None
@@ -197,6 +277,8 @@ class Run(Section):
     """Warn when train/token_mult_prob_error is above this."""
     max_skipped_updates: PositiveInt = 3
     """Stop after this many non-finite gradients in a row."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project."""
     profile: PositiveInt | None = None
     """Write a torch trace of this step, and the allocation sites that grew from it to the end, to profile/."""
 
@@ -221,6 +303,13 @@ class Settings(Section):
     def flat(self) -> dict[str, Any]:
         values = {key: value for section in self.model_dump(mode="json").values() for key, value in section.items()}
         return {k: v[0] if isinstance(v, list) and len(v) == 1 else v for k, v in values.items()}
+
+    @property
+    def longest(self) -> int:
+        """Tokens of a prompt and its completion, in training or in evaluation, once the lengths are set."""
+        prompt, s = self.data.max_prompt_tokens or 0, self.sampling
+        trained = min(prompt + (s.max_new_tokens or 0), s.max_total_tokens or sys.maxsize)
+        return max(trained, prompt + (self.evaluation.eval_max_new_tokens or 0))
 
     def changed(self, **values: Any) -> "Settings":
         return Settings.of(self.flat() | values)

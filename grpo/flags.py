@@ -135,8 +135,15 @@ def merged(flags: dict[str, Any]) -> dict[str, Any]:
     """The values that were given anywhere, by key."""
     file = read_config(flags["config"]) if flags.get("config") else {}
     recipe = flags.get("recipe") or file.get("recipe")
-    values = (read_recipe(str(recipe)) if recipe else {}) | file | flags
+    values = overlaid(overlaid(read_recipe(str(recipe)) if recipe else {}, file), flags)
     return {key: value for key, value in values.items() if key in SECTION_OF}
+
+
+def overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """--steps and --epochs say the same thing, so either one above replaces both below."""
+    if above.get("steps") is not None or above.get("epochs") is not None:
+        below = below | {"steps": None, "epochs": None}
+    return below | above
 
 
 def settings_of(values: dict[str, Any]) -> Settings:

@@ -61,6 +61,10 @@ def run_job(launch: Launch, output: Output, console: Console) -> None:
             _where(launch),
         )
         log.info("Run folder: %s (the libraries' output goes to logs/)", folder.path)
+        if settings.sampling.truncates:
+            log.warning(
+                "With --top-p or --top-k the importance correction is off, and the gap includes the truncation."
+            )
         found = saved.find(folder, settings.run.resume_from, world, launch.identity)
         progress, changes = _resume(found, settings)
 

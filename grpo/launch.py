@@ -1,5 +1,6 @@
 """Everything that can be checked before a model is built or a file is written. Imports neither megatron nor vLLM."""
 
+import glob
 import importlib.util
 import math
 import os
@@ -12,7 +13,8 @@ from typing import Any
 from grpo.config import Settings
 from grpo.data.feed import PromptSet
 from grpo.data.prompts import Tokenizer
-from grpo.data.sets import open_data, prompt_sets
+from grpo.data.sets import Opened, named, open_data, prompt_sets
+from grpo.data.sources import Gaps
 from grpo.flags import flag
 from grpo.rewards.pool import check_rewards
 from grpo.rollout.options import RESERVED, broken_engine_rules
@@ -25,7 +27,9 @@ from megatron_bridge.checkpoint.format import MANIFEST
 from megatron_bridge.errors import UserError
 from megatron_bridge.families import architecture_of
 from megatron_bridge.families.config import Config
+from megatron_bridge.formats import check_quantizable
 from megatron_bridge.layout import AXES, Layout, broken_model_rules, check_layout
+from megatron_bridge.lora import factors_of
 from megatron_bridge.source import Source, read_config
 
 DEFAULT_TOKENS = 1024  # of a prompt, and of a completion
@@ -65,8 +69,8 @@ class Task:
     held_out: list[PromptSet]
 
     @property
-    def columns(self) -> dict[str, set[str]]:
-        return {prompts.rows.name: prompts.rows.shared_columns for prompts in (self.train, *self.held_out)}
+    def columns(self) -> dict[str, Gaps]:
+        return {prompts.rows.name: prompts.rows.gaps for prompts in (self.train, *self.held_out)}
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,12 @@ class Launch:
     def identity(self) -> dict[str, Any]:
         """What a run can't change. The model is told by its fingerprint, so it may move."""
         s = self.settings
-        return {"model": s.model.model, "fingerprint": self.source.fingerprint, "optimizer": s.optimization.optimizer}
+        fixed = {
+            "optimizer": s.optimization.optimizer,
+            "lora_rank": s.model.lora_rank,
+            "lora_alpha": s.model.lora_alpha,
+        }
+        return {"model": s.model.model, "fingerprint": self.source.fingerprint, **fixed}
 
 
 def prepare(settings: Settings, machine: Machine) -> Launch:
@@ -100,7 +109,11 @@ def prepare(settings: Settings, machine: Machine) -> Launch:
         launch = Launch(settings, machine, open_source(settings), layout, replay)
     else:
         source, task = prepare_sampling(settings, model, machine)
-        launch = Launch(settings.changed(steps=100 if run.steps is None else run.steps), machine, source, layout, task)
+        in_epochs = math.ceil((run.epochs or 0) * len(task.train.indices) / settings.sampling.prompts_per_step)
+        steps = (in_epochs or 100) if run.steps is None else run.steps
+        launch = Launch(settings.changed(steps=steps, epochs=None), machine, source, layout, task)
+    if settings.model.quantize:
+        check_quantizable(settings.model.quantize, launch.source.architecture, layout)
     if run.output:
         Folder(Path(run.output)).check(launch.identity)
     return launch
@@ -110,31 +123,37 @@ def open_source(settings: Settings) -> Source:
     return Source.open(settings.model.model, settings.model.model_overrides)
 
 
+def open_task(settings: Settings, source: Source, rows: Opened | None = None, hold_out: bool = True) -> Task:
+    tokenizer = Tokenizer(source, settings.data)
+    return Task(tokenizer, *prompt_sets(rows or open_data(settings), settings, tokenizer, hold_out))
+
+
 def prepare_sampling(
     settings: Settings, model: Architecture, machine: Machine, hold_out: bool = True
 ) -> tuple[Source, Task]:
     _check_engine(settings, model, machine)
     rows = open_data(settings)
-    check_rewards(settings.rewards, {r.name: r.shared_columns for r in rows.all})
+    check_rewards(settings.rewards, {r.name: r.gaps for r in rows.all})
     source = open_source(settings)
-    tokenizer = Tokenizer(source, settings.data)
-    return source, Task(tokenizer, *prompt_sets(rows, settings, tokenizer, hold_out))
+    return source, open_task(settings, source, rows, hold_out)
 
 
 def resolved(settings: Settings, model: Architecture, machine: Machine) -> Settings:
     """Lengths that fit the context, a dtype, and paths that hold from any folder."""
     prompt, new = settings.data.max_prompt_tokens, settings.sampling.max_new_tokens
+    if total := settings.sampling.max_total_tokens:
+        prompt, new = max(min(prompt or total // 2, total - 1), 1), new or total
     prompt = prompt or max(min(DEFAULT_TOKENS, model.context - (new or model.context // 2)), 1)
     new = new or max(min(DEFAULT_TOKENS, model.context - prompt), 1)
-    if prompt + new > model.context:
+    if (longest := settings.changed(max_prompt_tokens=prompt, max_new_tokens=new).longest) > model.context:
         raise UserError(
-            f"--max-prompt-tokens {prompt} and --max-new-tokens {new} are more than the model's context of "
-            f"{model.context} tokens. Lower them, or scale RoPE with --model-overrides (docs/models.md)."
+            f"--max-prompt-tokens {prompt} and the longest completion come to {longest} tokens, more than the model's "
+            f"context of {model.context}. Lower --max-new-tokens, or scale RoPE (docs/models.md)."
         )
 
     def absolute(value: str | None) -> str | None:
         path, colon, rest = (value or "").partition(":")
-        return os.path.abspath(path) + colon + rest if value and os.path.exists(path) else value
+        return os.path.abspath(path) + colon + rest if value and (os.path.exists(path) or glob.glob(path)) else value
 
     every, dtype = settings.evaluation.eval_every, settings.model.dtype
     return settings.changed(
@@ -144,7 +163,10 @@ def resolved(settings: Settings, model: Architecture, machine: Machine) -> Setti
         eval_every=every if every is not None else 10 if settings.evaluation.eval_data else 0,
         model=absolute(settings.model.model),
         data=absolute(settings.data.data),
-        eval_data=[absolute(value) for value in settings.evaluation.eval_data],
+        eval_data=[
+            f"{name}{'=' * bool(name)}{absolute(data)}" for name, data in map(named, settings.evaluation.eval_data)
+        ],
+        lora_alpha=(settings.model.lora_alpha or 2 * settings.model.lora_rank) if settings.model.lora_rank else None,
         reward=[absolute(value) if ".py" in value else value for value in settings.rewards.reward],
         rollouts=absolute(settings.run.rollouts),
         resume_from=absolute(settings.run.resume_from),
@@ -198,6 +220,26 @@ def _check_training(settings: Settings, model: Architecture, machine: Machine) -
         raise UserError(
             f"--resume-from {run.resume_from} is not a checkpoint. Give a folder such as RUN/checkpoints/step_000010."
         )
+    if settings.model.quantize and (settings.model.lora_rank or settings.optimization.optimizer != "adam"):
+        raise UserError("--quantize trains the whole model with Adam. Leave out --lora-rank and --optimizer muon.")
+    if settings.model.lora_rank and not factors_of(model):
+        raise UserError("This model has no attention or MLP for --lora-rank to adapt. Leave it out.")
+    for key, library in (("quantize", "modelopt"), ("wandb_project", "wandb")):
+        if settings.flat()[key] and not importlib.util.find_spec(library):
+            raise UserError(f"{flag(key)} needs the library {library}. Install it, or run make setup.")
+    if run.steps is not None and run.epochs is not None:
+        raise UserError("Both --steps and --epochs are given. Keep one.")
+    objective = settings.objective
+    if not run.rollouts and objective.updates_per_step > settings.sampling.prompts_per_step:
+        raise UserError(
+            "An update takes whole groups, so --updates-per-step can't exceed --prompts-per-step. Lower it."
+        )
+    if objective.correction_min > objective.correction_max:
+        raise UserError("--correction-min is above --correction-max. Swap them.")
+    if objective.overlong_tokens > (settings.sampling.max_new_tokens or 0):
+        raise UserError("--overlong-tokens is more than --max-new-tokens. Lower it.")
+    if objective.dual_clip and objective.loss in ("cispo", "sapo"):
+        raise UserError(f"--loss {objective.loss} has no clipped surrogate for --dual-clip to change. Leave it out.")
     if run.time_limit:
         seconds_of(run.time_limit)
 
@@ -221,9 +263,9 @@ def _check_engine(settings: Settings, model: Architecture, machine: Machine) -> 
     if settings.model.router_replay and machine.cuda:
         if tp > 1:
             raise UserError(
-                "On GPUs, vLLM in this process reports its routes only at --rollout-tp 1. Set that, or leave out --router-replay."
+                "On GPUs, vLLM reports its routes only at --rollout-tp 1. Set that, or leave out --router-replay."
             )
         if libraries.vllm_args.get("enable_prefix_caching") is False:
             raise UserError(
-                "vLLM reports its routes only with prefix caching. Remove that from --vllm-args, or leave out --router-replay."
+                "vLLM reports its routes only with prefix caching. Turn it on, or leave out --router-replay."
             )

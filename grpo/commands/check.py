@@ -25,14 +25,18 @@ LIMITS = {"float32": (1e-4, 1e-3), "bfloat16": (2e-2, 0.3)}
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     description = "Compare log-probs and every gradient with transformers, which runs in float32 on rank 0's CPU."
     parser = Parser(description, "[torchrun --nproc-per-node N --no-python] %(prog)s --model M [flags]")
-    parser.add_argument("--layers", type=int, metavar="N", help="Only the first N, if 8 bytes a parameter don't fit the host.")
+    parser.add_argument(
+        "--layers", type=int, metavar="N", help="Only the first N, if 8 bytes a parameter don't fit the host."
+    )
     parser.add_argument("--dtype", dest="precision", choices=list(LIMITS), default="float32", help="Default: float32.")
     parser.add_settings(KEYS)
     frame.run(parser, argv, _check)
 
 
 def _check(flags: dict[str, Any], output: Output, console: Console) -> None:
-    settings = settings_of({key: value for key, value in merged(flags).items() if key in KEYS} | {"dtype": flags["precision"]})
+    settings = settings_of(
+        {key: value for key, value in merged(flags).items() if key in KEYS} | {"dtype": flags["precision"]}
+    )
     if not settings.model.model:
         raise UserError("Give a --model: a Hugging Face hub id or folder.")
     if flags["layers"] is not None and flags["layers"] < 1:
@@ -70,6 +74,8 @@ def _check(flags: dict[str, Any], output: Output, console: Console) -> None:
     log.info("log-probs: relative error %.1e (limit %.0e)", found[0], limits[0])
     log.info("gradients: relative error %.1e (limit %.0e) at worst, in %s", found[1], limits[1], worst)
     if not all(error < limit for error, limit in zip(found, limits, strict=True)):
-        raise UserError(f"{settings.model.model} with {layout.flags} does not match transformers. Don't train this way.")
+        raise UserError(
+            f"{settings.model.model} with {layout.flags} does not match transformers. Don't train this way."
+        )
     log.info("%s with %s matches transformers, in all %d tensors.", settings.model.model, layout.flags, len(errors))
     world.gather(None)

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from grpo.commands import frame
+from grpo.config import Settings
 from grpo.flags import Parser
+from grpo.options import policy_options
 from grpo.run.console import Console
 from grpo.run.folder import Folder
 from grpo.run.output import Output
@@ -56,16 +58,12 @@ def _export(flags: dict[str, Any], output: Output, console: Console) -> None:
     if source.fingerprint != manifest.info["identity"]["fingerprint"]:
         raise UserError(f"{source.folder} is not the model that this run started from. Give that one as --model.")
 
-    import torch
-
     from megatron_bridge.checkpoint.load import Reader
     from megatron_bridge.weights.export import export
 
     reader = Reader(checkpoint)
-    trained = (
-        (name, reader.whole("weight", name))
-        for name in source.architecture.tensors
-        if f"weight.{name}" in reader.tensors
-    )
-    export(source, folder.absolute(), trained, getattr(torch, settings["dtype"]) if progress["updates"] else None)
+    options = policy_options(Settings.of(settings), cuda=False)
+    table = options.lora.added_to(source.architecture) if options.lora else source.architecture
+    trained = ((name, reader.whole("weight", name)) for name in table.tensors if f"weight.{name}" in reader.tensors)
+    export(source, folder.absolute(), trained, options, updated=progress["updates"] > 0)
     log.info("Wrote step %d to %s", progress["step"], folder)

@@ -74,7 +74,7 @@ def _generate(settings: Settings, machine: Machine, source: Source, task: Task, 
     at_once = max(SAMPLES_AT_ONCE * world.size // s.group_size, 1)
     options = engine_options(settings.changed(prompts_per_step=at_once), source.architecture, machine, trains=False)
     engine = Engine(source, world, options, task.tokenizer.end_tokens, task.tokenizer.vocab)
-    draw = Draw(s.group_size, s.max_new_tokens or 0, s.temperature, s.seed, step=1)
+    draw = Draw.of(s, step=1)
     batches = list(itertools.batched(task.train.indices, at_once))
     partial, kept = file.with_name(f".{file.name}.partial"), []
     console.start(0, len(batches))
@@ -88,7 +88,7 @@ def _generate(settings: Settings, machine: Machine, source: Source, task: Task, 
             rollouts = sampler.sample(prompts, draw, first_group=len(kept) // s.group_size)
             if stream:
                 stream.writelines(json.dumps(rollout.record()) + "\n" for rollout in rollouts)
-            kept += [(rollout.group, rollout.reward) for rollout in rollouts]
+            kept += [(rollout.group, rollout.correct, rollout.reward) for rollout in rollouts]
             if left := console.advance(done):
                 log.info("%d completions%s", len(kept), left)
     console.close()
@@ -98,6 +98,10 @@ def _generate(settings: Settings, machine: Machine, source: Source, task: Task, 
         log.warning("%d prompts are longer than --max-prompt-tokens, and were dropped.", dropped)
     log.info("Wrote %d completions of %d prompts to %s", len(kept), len(kept) // s.group_size, file)
     if kept:
-        log.info("mean reward %.4f", fmean(reward for _, reward in kept if reward is not None))
-        log.info("  ".join(f"pass@{k} {value:.4f}" for k, value in pass_at(kept, s.group_size).items()))
+        log.info("mean reward %.4f", fmean(reward for *_, reward in kept if reward is not None))
+        log.info(
+            "  ".join(
+                f"pass@{k} {value:.4f}" for k, value in pass_at((entry[:2] for entry in kept), s.group_size).items()
+            )
+        )
     world.gather(None)

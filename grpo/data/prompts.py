@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
 from grpo.config import Data
 from grpo.data.rows import Row
@@ -29,16 +30,28 @@ class Tokenizer:
         known = max(self.inner.get_vocab().values()) + 1
         self.vocab = known if known < source.architecture.vocab else None
         self.model_vocab = source.architecture.vocab
+        for key in data.chat_template_args:
+            if not data.chat_template or key not in str(self.inner.chat_template):
+                raise UserError(
+                    f"--chat-template-args sets {key}, which this model's chat template does not use. Leave it out."
+                )
 
     def prompt(self, row: Row) -> Prompt:
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
         if self.data.system_prompt is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.data.system_prompt}, *messages]
-        if self.inner.chat_template:
-            text = self.inner.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        if self.inner.chat_template and self.data.chat_template:
+            options = {"tokenize": False, "add_generation_prompt": True, **self.data.chat_template_args}
+            try:
+                text = self.inner.apply_chat_template(messages, **options)
+            except TemplateError as error:
+                raise UserError(
+                    f"The chat template refuses the prompt {messages!r:.200}: {error}. Change its roles."
+                ) from error
             ids = self.inner.encode(text, add_special_tokens=False)  # the template has put them in
         else:
-            ids = self.inner.encode("\n\n".join(message["content"] for message in messages))
+            plain = "\n\n".join(message["content"] for message in messages)
+            ids = self.inner.encode(plain, add_special_tokens=not plain.startswith(self.inner.bos_token or "\0"))
             text = self.inner.decode(ids)
         if max(ids) >= self.model_vocab:
             raise UserError(

@@ -1,38 +1,120 @@
-"""One row of data -> a prompt, and the columns that rewards are given."""
+"""One record of data -> a prompt, and the columns that rewards are given."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_bridge.errors import did_you_mean
+
 Messages = list[dict[str, Any]]
 
+# The names that verl, TRL, NeMo RL and GSM8K use. Of the answers, the first that is there counts.
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "input", "instruction", "query")
-ANSWER_COLUMNS = ("answer", "ground_truth", "expected_answer", "solution", "output", "target")
+ANSWER_COLUMNS = ("answer", "ground_truth", "expected_answer", "final_answer", "solution", "output", "target")
+
+# {column}, unless it is the argument of a LaTeX command: "\boxed{answer}" must not give the answer away.
+_PLACEHOLDER = re.compile(r"\\[A-Za-z]+(?:\{\w*\})+|\{([A-Za-z_]\w*)\}")
 
 
 @dataclass(frozen=True)
 class Row:
     prompt: str | Messages
-    columns: dict[str, Any]  # all the others; `answer` is among them if the row has one under any known name
+    columns: dict[str, Any]  # the others, under their own names and in lower case; `answer` if one was found
 
 
-def row_of(record: Any) -> Row:
-    """Raises ValueError, with the cause, for a record that can't be used."""
-    if not isinstance(record, Mapping):
-        raise ValueError(
-            f'each row must be an object such as {{"prompt": ..., "answer": ...}}, not {json.dumps(record)[:40]}'
+@dataclass(frozen=True)
+class Columns:
+    """How to read a record. Names match whatever their case."""
+
+    prompt: str | None = None
+    answer: str | None = None
+    template: str | None = None
+
+    @property
+    def placeholders(self) -> set[str]:
+        return {name.lower() for name in _PLACEHOLDER.findall(self.template or "") if name}
+
+    def is_header(self, cells: Iterable[str]) -> bool:
+        wanted = {self.prompt.lower()} if self.prompt else {*PROMPT_COLUMNS, *self.placeholders}
+        return any(cell.strip().lower() in wanted for cell in cells)
+
+    def row(self, record: Any) -> Row:
+        """Raises ValueError, with the cause and the fix, for a record that can't be used."""
+        if not isinstance(record, dict):
+            raise ValueError(f'a row must be an object such as {{"prompt": ..., "answer": ...}}, not {record!r:.40}')
+        columns = {key.strip().lower(): value for key, value in record.items()} | record
+        name = self._prompt_column(columns)
+        prompt = _checked_prompt(name, columns[name]) if name else ""
+        answer = self._answer(columns)
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":  # a worked example, as NeMo RL stores it
+            prompt, answer = prompt[:-1], prompt[-1]["content"] if answer is None else answer
+        if self.template is not None:
+            prompt = self._filled(prompt, columns)
+        for key in [key for key in columns if key.strip().lower() == name]:
+            del columns[key]
+        columns.pop("answer", None)
+        return Row(prompt, columns if answer is None else columns | {"answer": answer})
+
+    def _prompt_column(self, columns: Mapping[str, Any]) -> str | None:
+        if self.prompt:
+            return _named("--prompt-column", self.prompt, columns)
+        if "prompt" in columns:
+            return "prompt"
+        if self.template is not None and "prompt" not in self.placeholders:
+            return None
+        found = [name for name in PROMPT_COLUMNS if name in columns]
+        filled = [name for name in found if columns[name]] or found[:1]
+        if len(filled) == 1 or "messages" in filled:
+            return filled[0]
+        problem = (
+            f"both '{filled[0]}' and '{filled[1]}' could be" if filled else f"none of {', '.join(columns)} is known as"
         )
-    name = next((name for name in PROMPT_COLUMNS if name in record), None)
-    if name is None:
-        raise ValueError(f"no prompt among the columns {', '.join(record)}; call it one of {', '.join(PROMPT_COLUMNS)}")
-    prompt, columns = record[name], {key: value for key, value in record.items() if key != name}
-    chat = (
-        isinstance(prompt, list)
-        and prompt
-        and all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in prompt)
-    )
-    if not chat and not (isinstance(prompt, str) and prompt.strip()):
-        raise ValueError(f"'{name}' must be text, or a list of messages with a role and a content")
-    answer = next((columns[name] for name in ANSWER_COLUMNS if name in columns), None)
-    return Row(prompt, columns if answer is None else {**columns, "answer": answer})
+        raise ValueError(f"{problem} the prompt. Name it with --prompt-column, or join columns with --prompt-template")
+
+    def _answer(self, columns: Mapping[str, Any]) -> Any:
+        if self.answer:
+            found = [columns[_named("--answer-column", self.answer, columns)]]
+        else:
+            verl = columns.get("reward_model")
+            found = [verl.get("ground_truth")] if isinstance(verl, dict) else []
+            found += [columns[name] for name in ANSWER_COLUMNS if name in columns]
+        blank = not found or (isinstance(found[0], str) and not found[0].strip()) or found[0] != found[0]  # or NaN
+        return None if blank else found[0]
+
+    def _filled(self, prompt: str | Messages, columns: Mapping[str, Any]) -> str | Messages:
+        """In a chat, the template wraps the last message."""
+        values = {**columns, "prompt": prompt if isinstance(prompt, str) else prompt[-1]["content"]}
+
+        def value(match: re.Match[str]) -> str:
+            if match[1] and values[_named("--prompt-template", match[1], values)] is None:
+                raise ValueError(f"'{match[1]}' is empty, and --prompt-template uses it")
+            return str(values[match[1].lower()]) if match[1] else match[0]
+
+        text = _PLACEHOLDER.sub(value, self.template or "")
+        return text if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": text}]
+
+
+def _named(flag: str, name: str, columns: Mapping[str, Any]) -> str:
+    if name.lower() not in columns:
+        hint = did_you_mean(name, columns).removesuffix("?")
+        raise ValueError(f"{flag} names '{name}', and the columns are {', '.join(columns)}{'.' * bool(hint)}{hint}")
+    return name.lower()
+
+
+def _checked_prompt(name: str, prompt: Any) -> str | Messages:
+    if isinstance(prompt, str) and prompt.strip():
+        if re.match(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", prompt):  # a chat, saved in a cell
+            try:
+                return _checked_prompt(name, json.loads(prompt))
+            except json.JSONDecodeError as error:
+                raise ValueError(f"'{name}' looks like a list of messages, but is not JSON. Save it as JSON") from error
+        return prompt
+    if isinstance(prompt, list) and all(isinstance(m, dict) and m.get("role") and "content" in m for m in prompt):
+        messages = [{key: value for key, value in m.items() if value is not None} for m in prompt]  # Parquet's blanks
+        if any(m["role"] != "assistant" for m in messages) and all(
+            isinstance(m.get("content", ""), str) for m in messages
+        ):
+            return [{"content": "", **message} for message in messages]
+    raise ValueError(f"'{name}' must be text, or a list of messages with a role and text content, not {prompt!r:.40}")

@@ -1,5 +1,6 @@
 """--data and --eval-data -> the prompts to train on, and those to evaluate on."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,8 +28,17 @@ class Opened(NamedTuple):
 def open_data(settings: Settings) -> Opened:
     sets = {}
     for value in settings.evaluation.eval_data:
-        sets[Path(value).stem] = open_rows(value)
-    return Opened(open_rows(settings.data.data), sets)
+        name, data = named(value)
+        if (name := name or Path(data).stem) in sets:
+            raise UserError(f"Two sets of --eval-data are called {name}. Name them, as in --eval-data NAME={data}.")
+        sets[name] = open_rows(data, settings.data, for_evaluation=True)
+    return Opened(open_rows(settings.data.data, settings.data), sets)
+
+
+def named(value: str) -> tuple[str, str]:
+    """NAME=DATA -> its two parts. The name is empty if there is none."""
+    match = re.fullmatch(r"([\w.-]+)=(.+)", value)
+    return (match[1], match[2]) if match and not Path(value).exists() else ("", value)
 
 
 def _split(count: int, chosen: int) -> tuple[Ids, Ids]:

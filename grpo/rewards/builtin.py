@@ -4,13 +4,18 @@ import functools
 import logging
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 Completion = str | list[dict[str, Any]]
 
 # How GSM8K marks the final answer: "#### 72" in its data, and "A: 72" on a line of its own in its model solutions.
 _FINAL = re.compile(r"(?:(?<!#)####|^A:)[ \t]*(\S.*?)\s*\Z", re.MULTILINE)
+_MARKED = re.compile(r"<answer>(.*?)</answer>|\\boxed\{(?:\\text\{([^{}]*)\}|((?:[^{}]|\{[^{}]*\})*))\}", re.DOTALL)
+_STATED = re.compile(r"(?i:answer|choice|option)(?: is|:)[\s:*(]*([A-Z])\b(?! (?:or|and) \(?[A-Z]\b)")
+_ALONE = re.compile(
+    r"\A[\s*(]*([A-Za-z])(?:[.):*]+(?:\s(?!.*\b[A-Z][.)]\s).*)?|\s*)\Z", re.DOTALL
+)  # "B", "(b)", "B. Paris"
 _OPERATION = re.compile(r"[\d)]\s*(?:[-+*/^\u00d7\u00f7]|\\(?:times|cdot|div))\s*[\d({]")
 
 
@@ -65,4 +70,45 @@ def math_reward(completions: Sequence[Completion], answer: Sequence[Any], **colu
     return rewards
 
 
-BUILT_IN = {"math": math_reward}
+def exact_reward(completions: Sequence[Completion], answer: Sequence[Any], **columns: Any) -> list[float]:
+    """1 where the completion, or its last <answer> or \\boxed{}, is the answer or one of a list of them.
+
+    Case, spaces at the ends and a final full stop don't count.
+    """
+
+    def plain(text: Any) -> str:
+        return " ".join(str(text).casefold().split()).removesuffix(".")
+
+    accepted = [{plain(x) for x in (truth if isinstance(truth, list) else [truth])} for truth in answer]
+    return [float(plain(_marked(text_of(c))) in truths) for c, truths in zip(completions, accepted, strict=True)]
+
+
+def _marked(text: str) -> str:
+    found = _MARKED.findall(text)
+    return "".join(found[-1]) if found else text
+
+
+def choice_reward(completions: Sequence[Completion], answer: Sequence[Any], **columns: Any) -> list[float]:
+    """1 where the completion chooses the right letter. An answer that is an integer counts from 0 for A."""
+    rewards = []
+    for completion, truth in zip(completions, answer, strict=True):
+        letter = chr(ord("A") + truth) if type(truth) is int and 0 <= truth < 26 else str(truth).strip("(). ").upper()
+        if not re.fullmatch("[A-Z]", letter):
+            raise ValueError(f"The answer must be a letter, or an integer from 0 for A, not {truth!r}.")
+        text = _marked(text_of(completion))
+        chosen = _STATED.findall(text) or _ALONE.findall(text)
+        rewards.append(float(bool(chosen) and chosen[-1].upper() == letter))
+    return rewards
+
+
+def format_reward(completions: Sequence[Completion], pattern: str) -> list[float]:
+    """1 where the pattern is found. A dot matches line breaks too."""
+    texts = (c if isinstance(c, str) else c[-1]["content"] for c in completions)
+    return [float(re.search(pattern, text, re.DOTALL) is not None) for text in texts]
+
+
+def built_in(format_pattern: str) -> dict[str, Callable[..., list[float]]]:
+    def formatted(completions: Sequence[Completion]) -> list[float]:
+        return format_reward(completions, format_pattern)
+
+    return {"math": math_reward, "exact": exact_reward, "choice": choice_reward, "format": formatted}

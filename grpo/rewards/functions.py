@@ -5,14 +5,14 @@ import importlib.util
 import inspect
 import math
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from grpo.data.rows import Row
-from grpo.rewards.builtin import BUILT_IN
+from grpo.rewards.builtin import built_in
 from megatron_bridge.errors import UserError, did_you_mean
 
 TRL_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state"}
@@ -37,28 +37,32 @@ Outcome = dict[str, float] | str | None
 
 
 class Reward:
-    def __init__(self, spec: str) -> None:
+    def __init__(self, spec: str, format_pattern: str) -> None:
         self.spec = spec
-        self.function: Callable[..., Any] = BUILT_IN.get(spec) or _load(spec)
+        self.function: Callable[..., Any] = built_in(format_pattern).get(spec) or _load(spec)
         self.parameters = inspect.signature(self.function).parameters
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
         self.verl = "solution_str" in self.parameters
         self.loop = asyncio.new_event_loop()  # one for all calls: async clients stay bound to their first
 
-    def check(self, data: str, columns: Collection[str]) -> None:
-        """Refuse a function that needs an argument that this data can't supply."""
-        offered = VERL_ARGUMENTS if self.verl else TRL_ARGUMENTS
-        if "answer" not in columns:
-            offered = offered - {"ground_truth"}
+    def check(self, data: str, gaps: Mapping[str, str]) -> None:
+        """Refuse a function that needs an argument that this data can't supply. `gaps` is as in data.sources."""
+        offered = VERL_ARGUMENTS - {"ground_truth"} if self.verl else TRL_ARGUMENTS
         for name, p in self.parameters.items():
-            if (
-                p.default is p.empty
-                and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-                and name not in {*offered, *columns}
-            ):
+            if p.default is not p.empty or p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) or name in offered:
+                continue
+            column = "answer" if self.verl and name == "ground_truth" else name
+            if column not in gaps:
+                fix = (
+                    "Name it with --answer-column" if column == "answer" else "Add that column, or see docs/rewards.md"
+                )
+                known = ", ".join(gaps) or "none"
                 raise UserError(
-                    f"The reward {self.spec} needs '{name}', which is not a column of every row of {data} "
-                    f"(those are: {', '.join(sorted(columns)) or 'none'}). Add the column, or see docs/rewards.md."
+                    f"The reward {self.spec} needs '{name}', and {data} has only the columns: {known}. {fix}."
+                )
+            if gaps[column]:
+                raise UserError(
+                    f"{gaps[column]}: there is no {column}, and the reward {self.spec} needs it. Fill it in."
                 )
 
     def __call__(self, request: Request) -> list[Outcome]:
@@ -119,8 +123,10 @@ def _outcome(result: Any) -> Outcome:
 def _load(spec: str) -> Callable[..., Any]:
     path, _, name = spec.partition(".py:") if ".py:" in spec else (spec.removesuffix(".py"), "", "compute_score")
     if ".py" not in spec:
-        hint = did_you_mean(spec, BUILT_IN)
-        raise UserError(f"There is no reward '{spec}'.{hint} Use one of {', '.join(BUILT_IN)}, or FILE.py:FUNCTION.")
+        hint = did_you_mean(spec, built_in(""))
+        raise UserError(
+            f"There is no reward '{spec}'.{hint} Use one of {', '.join(built_in(''))}, or FILE.py:FUNCTION."
+        )
     file = Path(f"{path}.py").absolute()
     if not file.is_file():
         raise UserError(f"The reward file {file} does not exist. Check the path.")

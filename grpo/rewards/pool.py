@@ -1,6 +1,7 @@
 """Scoring in the background, with weights. A failure is reported as one, and never becomes a reward of 0."""
 
 import queue
+import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -17,14 +18,18 @@ class Score(NamedTuple):
     failure: str | None = None
 
 
-def check_rewards(settings: Rewards, columns: dict[str, set[str]]) -> None:
+def check_rewards(settings: Rewards, columns: dict[str, dict[str, str]]) -> None:
     """Load the rewards once, and raise if they can't be used on data with these columns."""
     rewards, weights = len(settings.reward), len(settings.reward_weights)
     if not rewards or weights not in (0, rewards):
         raise UserError(
             f"--reward names {rewards} and --reward-weights has {weights}. Give one weight for each reward."
         )
-    worker = Worker(settings.reward, columns)
+    try:
+        re.compile(settings.format_pattern)
+    except re.error as error:
+        raise UserError(f"--format-pattern is not a regular expression ({error}). Mend it.") from error
+    worker = Worker(settings, columns)
     try:
         worker.wait_until_ready()
     finally:
@@ -32,12 +37,12 @@ def check_rewards(settings: Rewards, columns: dict[str, set[str]]) -> None:
 
 
 class RewardPool:
-    def __init__(self, settings: Rewards, columns: dict[str, set[str]]) -> None:
+    def __init__(self, settings: Rewards, columns: dict[str, dict[str, str]]) -> None:
         self.settings = settings
         self.weights = settings.reward_weights or (1.0,) * len(settings.reward)
         names = [Path(spec).stem if spec.endswith(".py") else spec.rpartition(":")[2] for spec in settings.reward]
         self.names = [f"{name}_{i + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)]
-        self.workers = [Worker(settings.reward, columns) for _ in range(settings.reward_workers)]
+        self.workers = [Worker(settings, columns) for _ in range(settings.reward_workers)]
         self.idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in self.workers:
             self.idle.put(worker)

@@ -11,6 +11,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
+from grpo.config import Rewards
 from grpo.rewards.builtin import math_reward
 from grpo.rewards.functions import Outcome, Request, Reward
 from megatron_bridge.errors import UserError
@@ -19,9 +20,9 @@ START_TIMEOUT = 600  # seconds; a reward file may load a model
 
 
 class Worker:
-    def __init__(self, specs: tuple[str, ...], columns: dict[str, set[str]]) -> None:
-        """`columns` has, for each source of data, those that all its rows have."""
-        self.setup = specs, columns
+    def __init__(self, settings: Rewards, columns: dict[str, dict[str, str]]) -> None:
+        """`columns` has the gaps of each source of data."""
+        self.setup = settings.reward, settings.format_pattern, columns
         self.start()
 
     def start(self) -> None:
@@ -86,9 +87,9 @@ def _end_with(parent: int) -> None:
 def serve() -> None:
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     pipe = Connection(int(sys.argv[1]))
-    specs, columns = pipe.recv()
+    specs, format_pattern, columns = pipe.recv()
     try:
-        rewards = [Reward(spec) for spec in specs]
+        rewards = [Reward(spec, format_pattern) for spec in specs]
         for reward in rewards:
             for data, names in columns.items():
                 reward.check(data, names)

@@ -1,11 +1,13 @@
 """Where a step's rollouts come from: the engine, or files."""
 
 import logging
+from collections import defaultdict
+from dataclasses import replace
 from typing import Protocol
 
 from grpo.config import Settings
 from grpo.data.feed import Feed, PromptSet
-from grpo.rollout.figures import describe, pass_at
+from grpo.rollout.figures import describe, describe_evaluation, rewards_by_group
 from grpo.rollout.records import Rollout
 from grpo.rollout.replay import Replay
 from grpo.rollout.sampler import Draw, Sampler
@@ -69,14 +71,10 @@ class Sampling:
         return self.feed.position
 
     def rollouts(self, step: int) -> tuple[list[Rollout], dict[str, float]]:
-        s = self.settings.sampling
         self.turns.to_engine()
         self.sampler.reward_seconds = 0.0
         with self.phases("generate"):
-            prompts, dropped = self.feed.draw(s.prompts_per_step)
-            rollouts = self.sampler.sample(
-                prompts, Draw(s.group_size, s.max_new_tokens or 0, s.temperature, s.seed, step)
-            )
+            rollouts, dropped = self._sample(step)
         self.phases.move(self.sampler.reward_seconds, "generate", "reward")
         if dropped and not self.told_of_dropping:
             log.warning("Prompts longer than --max-prompt-tokens are dropped. data/dropped_prompts counts them.")
@@ -86,14 +84,35 @@ class Sampling:
             "data/epochs": self.feed.epochs,
         }
 
+    def _sample(self, step: int) -> tuple[list[Rollout], int]:
+        """Also returns how many prompts were too long. Under dynamic sampling, surplus groups are marked as dropped."""
+        wanted, draw = self.settings.sampling.prompts_per_step, Draw.of(self.settings.sampling, step)
+        rollouts, too_long = list[Rollout](), 0
+        for round_ in range(1 + self.settings.objective.dynamic_sampling):
+            prompts, skipped = self.feed.draw(wanted)
+            rollouts += self.sampler.sample(prompts, draw, first_group=round_ * wanted)
+            too_long += skipped
+            flat = {group: len(set(rewards)) == 1 for group, rewards in rewards_by_group(rollouts).items()}
+            if list(flat.values()).count(False) >= wanted:
+                break
+        surplus = set(sorted(flat, key=lambda group: flat[group])[wanted:])
+        return [replace(rollout, dropped=rollout.group in surplus) for rollout in rollouts], too_long
+
     def evaluate(self) -> tuple[list[Rollout], dict[str, float]]:
-        s, e = self.settings.sampling, self.settings.evaluation
-        temperature = s.temperature if e.eval_temperature is None else e.eval_temperature
-        draw = Draw(e.eval_samples, s.max_new_tokens or 0, temperature, s.seed, step=0)
+        e, draw = self.settings.evaluation, Draw.of(self.settings.sampling, step=0)
+        draw = replace(draw, samples=e.eval_samples, top_p=e.eval_top_p or draw.top_p)
+        draw = draw if e.eval_temperature is None else replace(draw, temperature=e.eval_temperature)
+        draw = replace(draw, max_tokens=e.eval_max_new_tokens, max_total=None) if e.eval_max_new_tokens else draw
         self.turns.to_engine()
         with self.phases("eval"):
             rollouts = self.sampler.sample([prompt for prompts in self.held_out.values() for prompt in prompts], draw)
-        figures = describe(rollouts, "eval") | {
-            f"eval/pass@{k}": v for k, v in pass_at([(r.group, r.reward) for r in rollouts], draw.samples).items()
-        }
-        return rollouts, figures
+
+        set_of = [name for name, prompts in self.held_out.items() for _ in prompts]
+        subsets = defaultdict(list, eval=rollouts)
+        for rollout in rollouts:
+            if len(self.held_out) > 1:
+                subsets[f"eval/set/{set_of[rollout.group]}"].append(rollout)
+            if rollout.data_source:
+                subsets[f"eval/source/{rollout.data_source}"].append(rollout)
+        described = (describe_evaluation(subset, draw.samples, prefix) for prefix, subset in subsets.items())
+        return rollouts, {name: value for figures in described for name, value in figures.items()}

@@ -29,6 +29,8 @@ class Request:
     seed: int  # without one it would draw from the global RNG, and TP peers would silently diverge
     max_tokens: int
     temperature: float
+    top_p: float = 1.0
+    top_k: int = 0
 
 
 class Completion(NamedTuple):
@@ -92,8 +94,8 @@ class Engine:
             dtype=options.dtype,
             seed=0,
             load_format="safetensors" if options.real_weights else "dummy",
-            skip_tokenizer_init=True,
-            generation_config="vllm",  # not the model's own top-p or repetition penalty, which the trainer would not know
+            skip_tokenizer_init=not options.stop,
+            generation_config="vllm",  # not the model's own top-p or penalties, which the trainer would not know
             logprobs_mode="processed_logprobs",  # at the sampling temperature
             max_model_len=options.max_tokens,
             max_num_seqs=options.max_sequences,
@@ -155,7 +157,11 @@ class Engine:
                 stop_token_ids=self.end_tokens,
                 logprobs=0,
                 flat_logprobs=True,
-                detokenize=False,
+                top_p=request.top_p,
+                top_k=request.top_k,
+                stop=list(self.options.stop),
+                detokenize=bool(self.options.stop),
+                skip_special_tokens=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
             internal.append(engine.add_request(str(i), {"prompt_token_ids": request.prompt.tolist()}, parameters))

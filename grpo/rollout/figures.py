@@ -32,10 +32,19 @@ def describe(rollouts: Sequence[Rollout], prefix: str) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in figures.items()}
 
 
-def pass_at(rewards: Iterable[tuple[int, float | None]], samples: int) -> dict[int, float]:
-    """The unbiased estimate (Chen et al., 2021) for k = 1, 2, 4 ... `samples`. A reward of 1 or more is a pass."""
+def pass_at(outcomes: Iterable[tuple[int, bool]], samples: int) -> dict[int, float]:
+    """The unbiased estimate (Chen et al., 2021) for k = 1, 2, 4 ... `samples`, from (group, correct) pairs."""
     passes = defaultdict[int, int](int)
-    for group, reward in rewards:
-        passes[group] += reward is not None and reward >= 1
+    for group, correct in outcomes:
+        passes[group] += correct
     ks = sorted({samples, *(2**i for i in range(samples.bit_length()))})
     return {k: fmean(1 - math.comb(samples - n, k) / math.comb(samples, k) for n in passes.values()) for k in ks}
+
+
+def describe_evaluation(rollouts: Sequence[Rollout], samples: int, prefix: str) -> dict[str, float]:
+    passes = pass_at(((rollout.group, rollout.correct) for rollout in rollouts), samples)
+    return (
+        describe(rollouts, prefix)
+        | {f"{prefix}/accuracy": passes[1]}
+        | {f"{prefix}/pass@{k}": p for k, p in passes.items()}
+    )

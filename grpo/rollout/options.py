@@ -36,6 +36,7 @@ class EngineOptions:
     fp8: bool = False
     routes: bool = False
     real_weights: bool = False  # load the source's, since no trainer will send any
+    stop: tuple[str, ...] = ()  # strings that end a completion
     extra: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -31,6 +31,13 @@ class Rollout:
     data_source: str | None = None
     sampled_vocab: int | None = None  # the sampler drew only ids below this; None for all of the model's
     routed_experts: Ids | None = None  # [completion - 1, expert layers, top k]: the last token is never routed
+    dropped: bool = False  # by dynamic sampling, and so not trained on
+
+    @property
+    def correct(self) -> bool:
+        """By the first reward, unweighted: its `acc` if it reports one, and otherwise whether it reached 1."""
+        first = next(iter(self.scores), "").partition("/")[0]
+        return self.scores.get(f"{first}/acc", self.scores.get(first, self.reward or 0)) >= 1
 
     def record(self) -> dict[str, Any]:
         record = {
@@ -40,6 +47,7 @@ class Rollout:
         }
         if self.routed_experts is not None:
             record["routed_experts"] = base64.b64encode(self.routed_experts.astype("<i2").tobytes()).decode()
+        record["dropped"] = self.dropped or None
         return {key: value for key, value in record.items() if value not in (None, {}) or key == "reward"}
 
 
@@ -66,7 +74,7 @@ def read_rollouts(file: Path, model: Architecture) -> list[Rollout]:
                     ) from error
     except OSError as error:
         raise UserError(f"{file} can't be read ({error.strerror}). Check --rollouts.") from error
-    if all(rollout.reward is None for rollout in rollouts):
+    if all(rollout.reward is None or rollout.dropped for rollout in rollouts):
         raise UserError(f"{file} has no rollout with a reward. Remove the file, or fill it.")
     return rollouts
 
@@ -109,6 +117,7 @@ def _parse(record: Any, model: Architecture) -> Rollout:
         },
         scores={k: v for k, v in scores.items() if _is_number(v)} if isinstance(scores, dict) else {},
         sampled_vocab=record.get("sampled_vocab"),
+        dropped=record.get("dropped") is True,
         routed_experts=_parse_routes(record.get("routed_experts"), count - 1, model),
     )
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from grpo.config import Sampling
 from grpo.data.prompts import Prompt, Tokenizer
 from grpo.rewards import functions
 from grpo.rewards.pool import RewardPool, Score
@@ -31,13 +32,23 @@ class Draw:
 
     samples: int
     max_tokens: int
+    max_total: int | None  # of the prompt and the completion
     temperature: float
+    top_p: float
+    top_k: int
     seed: int
     step: int  # 0 in evaluation, so that two evaluations differ only by the weights
 
+    @staticmethod
+    def of(s: Sampling, step: int) -> "Draw":
+        return Draw(
+            s.group_size, s.max_new_tokens or 0, s.max_total_tokens, s.temperature, s.top_p, s.top_k, s.seed, step
+        )
+
     def request(self, prompt: Prompt, group: int, sample: int) -> Request:
         seed = np.random.SeedSequence([self.seed, self.step, group, sample]).generate_state(1, np.uint64)[0]
-        return Request(prompt.ids, int(seed) >> 1, self.max_tokens, self.temperature)
+        tokens = min(self.max_tokens, self.max_total - len(prompt.ids)) if self.max_total else self.max_tokens
+        return Request(prompt.ids, int(seed) >> 1, tokens, self.temperature, self.top_p, self.top_k)
 
 
 def share_of(replica: int, replicas: int, prompts: Sequence[Prompt], samples: int) -> list[tuple[int, int]]:

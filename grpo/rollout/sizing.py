@@ -14,7 +14,7 @@ CPU_CACHE_BYTES = 1 << 30
 def engine_options(settings: Settings, model: Architecture, machine: Machine, trains: bool = True) -> EngineOptions:
     s, libraries, tp = settings.sampling, settings.libraries, rollout_tp(settings, machine)
     dtype = engine_dtype(model, settings.model.dtype)
-    tokens = (settings.data.max_prompt_tokens or 0) + (s.max_new_tokens or 0)
+    tokens = settings.longest
     sequences = min(max(math.ceil(s.prompts_per_step * s.group_size * tp / machine.ranks), 32), 256)
     per_token = state = 0
     for layer in model.layers:
@@ -36,5 +36,6 @@ def engine_options(settings: Settings, model: Architecture, machine: Machine, tr
         fp8=libraries.rollout_fp8,
         routes=settings.model.router_replay,
         real_weights=not trains,
+        stop=s.stop,
         extra=libraries.vllm_args,
     )

@@ -8,7 +8,6 @@ from grpo.rollout.engine import Engine
 from grpo.run.phases import Phases
 from megatron_bridge.offload import Parking
 from megatron_bridge.optimizer import Optimizer
-from megatron_bridge.weights.transport import Transport
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +19,11 @@ class Turns:
 
     def __init__(self, engine: Engine, optimizer: Optimizer, phases: Phases) -> None:
         self.engine, self.phases, policy = engine, phases, optimizer.policy
-        self.world = policy.world
-        self.transport = Transport(policy.world, policy.source.architecture.tensors, policy.weights())
+        self.world, self.policy = policy.world, policy
         self.offload = engine.options.sleeps
         parameters = [parameter for _, parameter in policy.parameters]
         self.parameters = Parking(parameters)
-        self.gradients = Parking(optimizer.gradients().values(), keep_values=False)
+        self.gradients = Parking((vars(p)["main_grad"] for p in parameters if p.requires_grad), keep_values=False)
         self.state = Parking(
             (view for parts in optimizer.state().values() for view in parts.values()), but_not=parameters
         )
@@ -39,12 +37,14 @@ class Turns:
             if self.offload:
                 self._park(self.gradients, self.state)
                 self.engine.wake("weights")
-            self.engine.load_weights(self.transport.stream())
+            self.engine.load_weights(self.policy.tensors())
             if self.offload:
                 self._park(self.parameters)
                 self.engine.wake("kv_cache")
         self.engines_turn = True
-        self.phases.add({f"swap/{route}_gib": size / 2**30 for route, size in self.transport.bytes_by_route.items()})
+        self.phases.add(
+            {f"swap/{route}_gib": size / 2**30 for route, size in self.policy.transport.bytes_by_route.items()}
+        )
         self._record("memory/device_to_engine_gib")
 
     def to_trainer(self) -> None:

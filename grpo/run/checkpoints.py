@@ -65,7 +65,7 @@ class Checkpoints:
         """`info` goes into every checkpoint."""
         self.folder, self.optimizer, self.keep, self.info = folder, optimizer, keep, info
         policy = optimizer.policy
-        self.saver = Saver(policy.world, optimizer.state(copies=False), policy.source.architecture.tensors)
+        self.saver = Saver(policy.world, optimizer.state(copies=False), policy.table.tensors)
         self.latest: int | None = None  # the step that was last saved in this folder
 
     def load(self, found: Found) -> None:

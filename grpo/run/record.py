@@ -34,8 +34,8 @@ class Record:
         self.run, self.eval_every = settings.run, settings.evaluation.eval_every
         self.folder, self.progress, self.phases, self.console, self.stop = folder, progress, phases, console, stop
         self.world, self.save_failed, self.last = phases.world, save_failed, settings.run.steps or 0
-        self.metrics = Metrics(folder.path, progress.step) if self.world.rank == 0 else None
-        self.health = Health(settings.run.max_gap)
+        self.metrics = Metrics(folder.path, progress.step, settings) if self.world.rank == 0 else None
+        self.health = Health(None if settings.sampling.truncates else settings.run.max_gap)
         self.profile = Profile(folder.path / "profile", self.world.rank, settings.run.profile)
         self.started = time.monotonic()
         console.start(progress.step, self.last)
@@ -50,8 +50,8 @@ class Record:
             yield step
         if self.progress.skipped_in_a_row >= self.run.max_skipped_updates:
             raise UserError(
-                f"The gradient was not finite {self.progress.skipped_in_a_row} times in a row, and the weights were left "
-                f"as they were. Look at {self.folder.rollouts_of(self.progress.step)}, or resume with a lower --lr."
+                f"The gradient was not finite {self.progress.skipped_in_a_row} times in a row. Those updates were "
+                f"skipped. Look at {self.folder.rollouts_of(self.progress.step)}, or go back with --resume-from."
             )
 
     def saves(self, step: int) -> bool:

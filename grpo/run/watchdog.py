@@ -1,4 +1,4 @@
-"""Ends the job when a phase stalls or another rank fails. It talks through files: a stalled job's groups are of no use."""
+"""Ends the job when a phase stalls or another rank fails. It uses files: a stalled job's groups are of no use."""
 
 import faulthandler
 import json
@@ -67,6 +67,7 @@ def _calls() -> dict[str, int]:
     return {
         f"{group.group_name} {list(ranks)}": group._get_sequence_number_for_group()
         for group, ranks in list(groups.items())
+        if isinstance(group, dist.ProcessGroup)  # the others are those that this rank is not in
     }
 
 
