@@ -24,5 +24,6 @@ def models(tmp_path_factory):
 def baseline(models, tmp_path_factory):
     """An undisturbed run of four steps on one rank, and the settings that make it. Tests must not change it."""
     settings = dict(model=models("llama"), steps=4, save_every=1, keep_last=4, eval_every=2, eval_rows=4)
+    settings |= dict(skip_zero_advantages=False)
     folder = tmp_path_factory.mktemp("baseline") / "run"
     return Baseline(folder, settings, runs.train(output=folder, **settings))

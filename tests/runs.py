@@ -9,10 +9,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+import reference
 from ranks import ROOT, Launch, free_port
 
 REWARDS = Path(__file__).with_name("user_rewards.py")
-SMALL = dict(prompts_per_step=3, group_size=4, max_new_tokens=10, max_prompt_tokens=128, reward=f"{REWARDS}:letters", lr=3e-3)
+SMALL = dict(
+    prompts_per_step=3, group_size=4, max_new_tokens=10, max_prompt_tokens=128, reward=f"{REWARDS}:letters", lr=3e-3
+)
 UNREPEATABLE = ("time/", "memory/", "speed/")
 
 
@@ -88,6 +91,14 @@ def run(command, **options):
     return result.stdout
 
 
+def write_replay(folder, steps):
+    folder.mkdir()
+    for step in range(1, steps + 1):
+        text = "".join(json.dumps(record) + "\n" for record in reference.make_records(step))
+        (folder / f"step_{step:06}.jsonl").write_text(text)
+    return folder
+
+
 def lines(file):
     return [json.loads(line) for line in Path(file).read_text().splitlines()]
 
@@ -115,7 +126,10 @@ def assert_same_run(ours, theirs):
     assert_identical(tensors(ours / "hf"), tensors(theirs / "hf"))
     for kind in ("rollouts", "eval"):
         assert contents(ours / kind) == contents(theirs / kind)
-    kept = [[{k: v for k, v in line.items() if not k.startswith(UNREPEATABLE)} for line in metrics(r)] for r in (ours, theirs)]
+    kept = [
+        [{k: v for k, v in line.items() if not k.startswith(UNREPEATABLE)} for line in metrics(r)]
+        for r in (ours, theirs)
+    ]
     assert kept[0] == kept[1]
 
 

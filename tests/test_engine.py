@@ -67,7 +67,9 @@ def test_engine_follows_large_updates(models, one_long_prompt, family, ranks, la
     assert max(runs.metrics(run, GAP)) < limit
     # The updates were large: under the starting weights, the last rollouts would be far outside the limit.
     model, last = tiny.load(models(family)), runs.rollouts(run, 5)
-    gaps = [reference.chosen(reference.completion_logprobs(model, r, 0.6), r) - torch.tensor(r["logprobs"]) for r in last]
+    gaps = [
+        reference.chosen(reference.completion_logprobs(model, r, 0.6), r) - torch.tensor(r["logprobs"]) for r in last
+    ]
     assert torch.cat(gaps).abs().exp().mean() > 1.5
 
 
@@ -123,7 +125,9 @@ def greedy_with_stock_vllm(folder, prompts):
 def test_greedy_output_is_that_of_the_export(models, tmp_path):
     """Tied head, experts and a frozen router, from a bfloat16 source; loaded by transformers and by stock vLLM."""
     source = models("granitemoe", dtype=torch.bfloat16)
-    runs.train(model=source, output=tmp_path, steps=5, eval_every=5, eval_rows=4, eval_temperature=0, freeze_router=True)
+    runs.train(
+        model=source, output=tmp_path, steps=5, eval_every=5, eval_rows=4, eval_temperature=0, freeze_router=True
+    )
     before, after = (runs.lines(tmp_path / "eval" / f"step_{step:06}.jsonl") for step in (0, 5))
     sampled = [record["completion_ids"] for record in after]
     assert sampled != [record["completion_ids"] for record in before]
@@ -185,7 +189,9 @@ def test_rope_override_reaches_trainer_engine_and_export(models, one_long_prompt
 
 def test_generate(models, tmp_path):
     file = tmp_path / "out.jsonl"
-    argv = runs.flags(model=models("llama"), output=file, rows=5, group_size=4, max_new_tokens=8, reward=runs.SMALL["reward"])
+    argv = runs.flags(
+        model=models("llama"), output=file, rows=5, group_size=4, max_new_tokens=8, reward=runs.SMALL["reward"]
+    )
     printed = runs.succeeded(runs.start("generate", argv, ranks=2))
     records, model = runs.lines(file), tiny.load(models("llama"))
     assert [record["group"] for record in records] == [group for group in range(5) for _ in range(4)]

@@ -26,8 +26,9 @@ def make_routes(records):
 
 def measure(jobs, records_file):
     """On each rank: the errors of each (family, case), against what transformers gave."""
+    from grpo.config import Settings
     from grpo.rollout.records import read_rollouts
-    from grpo.update import gradient
+    from grpo.update import Learner
     from megatron_bridge.layout import Layout, check_layout
     from megatron_bridge.optimizer import Optimizer
     from megatron_bridge.options import Adam, Options
@@ -52,13 +53,16 @@ def measure(jobs, records_file):
 
         samples = [Sample(r.prompt_ids, r.completion_ids, r.routed_experts) for r in rollouts]
         logprobs = torch.cat(policy.logprobs(samples, Distribution(TEMPERATURE)))
-        figures = gradient(policy, rollouts, TEMPERATURE, case.replay, skip_zeros=not case.plain)
+        settings = dict(temperature=TEMPERATURE, router_replay=case.replay, skip_zero_advantages=not case.plain)
+        learner = Learner(optimizer, Settings.of(settings))
+        (batch,), distribution = learner.batches(rollouts)
+        figures = learner.gradient(batch, distribution)
         errors = relative_errors(world, source.architecture.tensors, optimizer.gradients(), expected["gradients"])
         errors["log-probs"] = (logprobs / expected["logprobs"] - 1).abs().max().item()
-        errors["loss"] = abs(figures["train/loss"] / expected["loss"] - 1)
+        errors["loss"] = abs(figures["loss"] / expected["loss"] - 1)
         errors["gradient norm"] = abs(optimizer.step(0.0) / expected["norm"] - 1)
         if case.plain:
-            errors["entropy"] = abs(figures["train/entropy"] / expected["entropy"] - 1)
+            errors["entropy"] = abs(figures["entropy"] / figures["tokens"] / expected["entropy"] - 1)
         results[family, case] = errors
     return results
 

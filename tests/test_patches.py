@@ -4,6 +4,7 @@ import pkgutil
 import types
 
 import numpy as np
+import torch
 
 from ranks import on_ranks
 
@@ -50,12 +51,14 @@ def unneeded(jobs):
 
     def serves(original, args, kwargs, ours):
         if "group" in kwargs:  # a collective: gloo refuses unequal parts before it sends anything, on every rank
-            parts = args[0] if isinstance(args[0], list) else args[1]
-            if len({len(part) for part in parts}) == 1:
+            if len({len(part) for part in args[0]}) == 1:
                 return True
+        queued = len(torch.cuda._queued_calls)
         try:
             theirs = original(*args, **kwargs)
         except Exception:
+            return False
+        if len(torch.cuda._queued_calls) > queued:  # put off until CUDA starts, and so held for ever
             return False
         return type(theirs) is type(ours) and (not isinstance(ours, bool | tuple) or theirs == ours)
 

@@ -28,7 +28,9 @@ def kept_by_layer(folders):
             for module in [*decoder.layers, decoder.final_norm]:
                 module.register_forward_pre_hook(lambda *_, marks=marks, live=live: marks.append(live.now))
             with live:
-                policy.backward([sample], lambda scores: (scores.logprobs.sum(), {}), Distribution())
+                for _ in range(2):  # the MoE dispatcher keeps its latest routing, so only a second pass shows no more
+                    marks.clear()
+                    policy.backward([sample], lambda scores: (scores.logprobs.sum(), {}), Distribution())
             results[family, mode] = np.diff(marks[: len(decoder.layers) + 1])
     return results
 
@@ -42,8 +44,6 @@ def kept(models):
 def test_full_recomputation_keeps_only_each_layers_input(kept, family, record_property):
     one_input = TOKENS * HIDDEN * 4
     record_property("inputs", {mode: (kept[family, mode] / one_input).round(2).tolist() for _, mode in kept})
-    assert len(kept[family, "full"]) == len(KINDS[family])
-    # megatron-core's dispatcher also holds on to its last routing map and weights, a few bytes a token.
-    assert kept[family, "full"].tolist() == pytest.approx([one_input] * len(KINDS[family]), rel=0.02)
+    assert kept[family, "full"].tolist() == [one_input] * len(KINDS[family])
     assert (kept[family, "selective"] < kept[family, "none"]).all()
     assert (kept[family, "none"] > 3 * one_input).all()

@@ -1,10 +1,8 @@
 """The run folder, resuming, replaying and exporting."""
 
-import json
 import os
 import re
 import shutil
-
 from pathlib import Path
 
 import pytest
@@ -121,42 +119,47 @@ def test_stock_dcp_reads_a_checkpoint(baseline):
 def test_replay_needs_no_vllm(baseline, tmp_path):
     """As a user would, through torchrun; with PP 2, whose tied embeddings must not drift apart."""
     (tmp_path / "vllm.py").write_text("raise SystemExit('vLLM was imported')")
-    argv = runs.flags(model=baseline.settings["model"], rollouts=baseline.folder, output=tmp_path / "run", lr=3e-3, pp=2)
+    argv = runs.flags(
+        model=baseline.settings["model"], rollouts=baseline.folder, output=tmp_path / "run", lr=3e-3, pp=2
+    )
     runs.run([*runs.torchrun(2), ROOT / "train.py", *argv], env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert runs.update_error(tmp_path / "run", baseline.folder, baseline.settings["model"]) < 1e-3
     assert runs.rollouts(tmp_path / "run", 4) == runs.rollouts(baseline.folder, 4)
 
 
-def write_replay(folder, steps):
-    folder.mkdir()
-    for step in range(1, steps + 1):
-        (folder / f"step_{step:06}.jsonl").write_text("".join(json.dumps(r) + "\n" for r in reference.make_records(step)))
-    return folder
-
-
 def test_resuming_on_other_layouts(models, tmp_path):
     """Each step on another layout and number of ranks. With a lost moment or count, the updates would differ."""
     source = models("qwen3_5_moe")
-    settings = dict(model=source, rollouts=write_replay(tmp_path / "replay", 5), save_every=1, lr=1e-4, adam_eps=1e-6)
+    settings = dict(
+        model=source, rollouts=runs.write_replay(tmp_path / "replay", 5), save_every=1, lr=1e-4, adam_eps=1e-6
+    )
     runs.train(output=tmp_path / "one", **settings)
     layouts = [(2, dict(ep=2)), (2, dict(tp=2)), (3, {}), (4, dict(pp=2, etp=2, cp=2)), (1, {})]
     for step, (ranks, layout) in enumerate(layouts, 1):
         runs.train(ranks, output=tmp_path / "many", steps=step, **settings, **layout)
     assert runs.update_error(tmp_path / "many", tmp_path / "one", source) < 1e-3
-    carried = {name: tensor for name, tensor in runs.tensors(source).items() if name.startswith(("mtp", "model.visual"))}
+    carried = {
+        name: tensor for name, tensor in runs.tensors(source).items() if name.startswith(("mtp", "model.visual"))
+    }
     assert len(carried) > 10
     runs.assert_identical({name: runs.tensors(tmp_path / "many" / "hf")[name] for name in carried}, carried)
 
 
 def test_bfloat16_resumes_exactly(models, tmp_path):
     source = models("nemotron_h", dtype=torch.bfloat16)
-    settings = dict(model=source, rollouts=write_replay(tmp_path / "replay", 3), dtype="bfloat16", lr=1e-4, offload=True)
+    settings = dict(
+        model=source, rollouts=runs.write_replay(tmp_path / "replay", 3), dtype="bfloat16", lr=1e-4, offload=True
+    )
     runs.train(2, output=tmp_path / "whole", **settings)
     runs.train(2, output=tmp_path / "parts", steps=2, **settings)
     runs.train(2, output=tmp_path / "parts", **settings)
     runs.assert_same_run(tmp_path / "parts", tmp_path / "whole")
     # What the trainer holds in float32 is not rounded on its way out.
-    wide = {name.rpartition(".")[2] for name, t in runs.tensors(tmp_path / "whole" / "hf").items() if t.dtype == torch.float32}
+    wide = {
+        name.rpartition(".")[2]
+        for name, t in runs.tensors(tmp_path / "whole" / "hf").items()
+        if t.dtype == torch.float32
+    }
     assert wide == {"A_log", "D"}
 
 
@@ -191,7 +194,9 @@ def test_export_before_training_is_the_source(models, tmp_path):
     on_ranks(2, export_untrained, jobs)
     for source, _, _, folder in jobs:
         runs.assert_identical(runs.tensors(folder), runs.tensors(source))
-        side_files = [{k: v for k, v in runs.contents(f).items() if "safetensors" not in k.name} for f in (folder, source)]
+        side_files = [
+            {k: v for k, v in runs.contents(f).items() if "safetensors" not in k.name} for f in (folder, source)
+        ]
         assert side_files[0] == side_files[1]
 
 
@@ -208,7 +213,11 @@ def test_an_export_of_several_files_loads(models, tmp_path):
 def test_every_released_format_resumes(kept, tmp_path):
     """See formats/README.md."""
     run = Path(shutil.copytree(kept / "run", tmp_path / "run"))
-    argv = ["--config", run / "config.yaml", *runs.flags(model=kept / "model", rollouts=kept / "rollouts", output=run, steps=2)]
+    argv = [
+        "--config",
+        run / "config.yaml",
+        *runs.flags(model=kept / "model", rollouts=kept / "rollouts", output=run, steps=2),
+    ]
     assert "Resuming after step 1" in runs.succeeded(runs.start("train", argv))
     assert runs.update_error(run, kept / "after_step_2", kept / "model") < 1e-3
     assert [line["step"] for line in runs.metrics(run)] == [1, 2]

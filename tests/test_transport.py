@@ -48,7 +48,9 @@ def stream(folders, layouts, denied=False):
         policy = Policy(source, world, Layout(world.size, **layout), Options())
         transport = Transport(world, source.architecture.tensors, policy.weights(), bucket_bytes=BUCKET)
         for _ in range(2):  # what the second sees was written after the buffers were shared
-            runs.assert_identical(dict(transport.stream()), {name: expected[name] for name in source.architecture.tensors})
+            runs.assert_identical(
+                dict(transport.stream()), {name: expected[name] for name in source.architecture.tensors}
+            )
             for view in [*policy.weights().values(), *expected.values()]:
                 view += 1
         results.append(transport.bytes_by_route | {"total": 4 * source.architecture.parameters})
@@ -100,7 +102,9 @@ def swap(folder, layout, rollout_tp):
     return live.peak, transport.buffers[world.rank].nbytes
 
 
-@pytest.mark.parametrize(("ranks", "nodes", "layout", "rollout_tp"), [(2, 1, dict(tp=2), 1), (4, 2, dict(tp=2, pp=2), 2)])
+@pytest.mark.parametrize(
+    ("ranks", "nodes", "layout", "rollout_tp"), [(2, 1, dict(tp=2), 1), (4, 2, dict(tp=2, pp=2), 2)]
+)
 def test_engine_weights_are_exact_in_bounded_memory(models, ranks, nodes, layout, rollout_tp, record_property):
     layer = 4 * (64 * (128 + 2 * 64) + 128 * 64 + 3 * 64 * 128 + 2 * 64)  # bytes of one transformer block
     peaks = []

@@ -12,7 +12,7 @@ TOKENS = SPECIAL + sorted(set(string.ascii_letters + string.digits + string.punc
 VOCAB = len(TOKENS)  # 99: no TP size divides it
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'A:' if enable_thinking is defined and not enable_thinking else 'a:' }}{% endif %}"
+    "{% if add_generation_prompt %}{{ 'A:' if enable_thinking is false else 'a:' }}{% endif %}"
 )
 
 # vLLM's CPU kernels need heads of 32 or more, and of 64 or more in linear attention.

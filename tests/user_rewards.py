@@ -8,7 +8,6 @@ def letters(completions, **_):
     return [sum(c.islower() for c in text) / max(len(text), 1) for text in completions]
 
 
-
 def fails_from_step_3(completions, trainer_state, **_):
     return [1 / 0] if trainer_state.global_step >= 2 else letters(completions)
 
