@@ -226,7 +226,9 @@ class Parallelism(Section):
     recompute: Literal["none", "selective", "full"] = "none"
     """Recompute activations in the backward pass, to save memory."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens that a rank trains on at once. Default: 1024 on a CPU, 8192 on a GPU."""
+    """Tokens that a rank trains on at once. Default: as many as the memory plan allows, up to 1024 on a CPU."""
+    memory_check: bool = True
+    """Refuse a layout that the memory plan says can't fit."""
 
 
 class Libraries(Section):

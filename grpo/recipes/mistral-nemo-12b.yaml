@@ -1,0 +1,13 @@
+# Mistral-Nemo 12B on one node of 8 GPUs (80 GiB).
+#   torchrun --nproc-per-node 8 train.py --recipe mistral-nemo-12b
+model: mistralai/Mistral-Nemo-Instruct-2407
+data: agentica-org/DeepScaleR-Preview-Dataset
+system_prompt: Reason step by step, and put the final answer in \boxed{}.
+steps: 200
+prompts_per_step: 32
+group_size: 8
+max_prompt_tokens: 1024
+max_new_tokens: 3072
+lr: 1e-6
+eval_every: 20
+tp: 4

@@ -1,0 +1,14 @@
+# Nemotron-Nano-12B-v2 on one node of 8 GPUs (80 GiB).
+#   torchrun --nproc-per-node 8 train.py --recipe nemotron-nano-12b-v2
+model: nvidia/NVIDIA-Nemotron-Nano-12B-v2
+data: agentica-org/DeepScaleR-Preview-Dataset
+system_prompt: Reason step by step, and put the final answer in \boxed{}.
+steps: 200
+prompts_per_step: 32
+group_size: 8
+max_prompt_tokens: 1024
+max_new_tokens: 3072
+lr: 1e-6
+eval_every: 20
+tp: 4
+recompute: selective
