@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo lint format test test-slow test-gpu check-gpu-install
+.PHONY: setup demo lint lint-scripts format test test-slow test-gpu check-gpu-install
 
 setup:
 	@scripts/setup.sh
@@ -15,14 +15,18 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/shellcheck scripts/*.sh .ci/run
+
+# Needs ShellCheck and hadolint on the PATH.
+lint-scripts:
+	shellcheck scripts/*.sh .ci/run
+	hadolint Dockerfile
 
 format: setup
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
 test: setup
-	$(BIN)/pytest -m "not slow and not gpu"
+	$(BIN)/pytest -m "not slow and not gpu and not te"
 
 test-slow: setup
 	$(BIN)/pytest -m slow
@@ -35,5 +39,5 @@ test-gpu: $(if $(PYTHON),,setup)
 GPU_VENV ?= .venv-gpu
 check-gpu-install:
 	scripts/install_gpu.sh $(GPU_VENV)
-	$(GPU_VENV)/bin/python scripts/check_imports.py
+	PYTHONPATH=. $(GPU_VENV)/bin/python scripts/check_imports.py
 	$(GPU_VENV)/bin/python -m pytest -m te tests/test_transformer_engine.py

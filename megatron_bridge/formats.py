@@ -34,3 +34,14 @@ def check_quantizable(form: Format, model: Architecture, layout: Layout) -> None
                 f"--quantize nvfp4 scales blocks of {NVFP4_BLOCK} columns, and a rank would have {columns} of "
                 f"{weight.rows[0].tensor}. Lower --tp or --etp, or use fp8."
             )
+
+
+def check_fp8(model: Architecture, layout: Layout) -> None:
+    """Transformer Engine's FP8 products need both sides of each rank's matrix to be multiples of 16."""
+    for weight in (weight for layer in model.layers for weight in layer.weights):
+        shape = weight.shard_shape(layout.tp if weight.expert is None else layout.etp)
+        if weight.split != "none" and len(shape) == 2 and (shape[0] % 16 or shape[1] % 16):
+            raise UserError(
+                f"--fp8 needs multiples of 16, and a rank's part of {weight.name} would be {shape[0]} x {shape[1]}. "
+                "Lower --tp or --etp, or leave out --fp8."
+            )

@@ -109,10 +109,13 @@ def transformer_config(model: Architecture, layout: Layout, options: Options, ke
     if options.recompute == "full":
         fields.update(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
     elif options.recompute == "selective":
-        modules = ["layernorm", "core_attn", *["moe"] * bool(experts), *["gdn"] * bool(delta_net)]
+        # In FP8, recomputing a norm needs a hook that delta nets lack.
+        modules = ["core_attn", *["moe"] * bool(experts), *["gdn"] * bool(delta_net)]
+        modules += ["layernorm"] * (not (options.fp8 and delta_net))
         fields.update(recompute_granularity="selective", recompute_modules=modules)
     if options.fp8:
-        fields.update(fp8="e4m3", fp8_recipe="blockwise")
+        # Cached FP8 copies of the weights would stay on the device through the engine's turn.
+        fields.update(fp8="e4m3", fp8_recipe="blockwise", disable_parameter_transpose_cache=True)
     try:
         return TransformerConfig(**{**fields, **options.megatron})
     except (AssertionError, TypeError, ValueError) as error:
@@ -134,6 +137,10 @@ class _MambaLayer(MambaLayer):
     def forward(self, hidden: Tensor, /, **kwargs: Any) -> Any:
         run = partial(super().forward, **kwargs)
         if self.config.recompute_granularity == "selective" and self.training:
+            if self.config.fp8:  # only Transformer Engine's checkpoint recomputes in FP8
+                from megatron.core.extensions.transformer_engine import te_checkpoint
+
+                return te_checkpoint(run, False, tensor_parallel.get_cuda_rng_tracker, self.tp_group, hidden)
             return tensor_parallel.checkpoint(run, False, hidden)
         return run(hidden)
 

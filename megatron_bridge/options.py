@@ -1,9 +1,12 @@
 """How a policy is built and trained, apart from its layout. Needs no torch."""
 
-from collections.abc import Mapping
+import dataclasses
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from megatron_bridge.errors import UserError, did_you_mean
 from megatron_bridge.formats import Format
 from megatron_bridge.lora import Lora, is_adapter
 
@@ -36,3 +39,23 @@ class Adam:
     eps: float = 1e-8
     weight_decay: float = 0.0  # decoupled, and only of matrices
     max_grad_norm: float = 1.0
+
+
+# Fields of TransformerConfig that follow from the model or from a flag.
+_FIXED = re.compile(
+    r".*_parallel(_size)?|num_(layers|attention_heads|query_groups|moe_experts)|.*hidden_size|kv_channels|recompute_.*"
+    r"|.*_dropout|params_dtype|bf16|fp16|fp8|calculate_per_token_loss|variable_seq_lengths|moe_router_topk"
+)
+
+
+def check_megatron_fields(names: Collection[str]) -> None:
+    if not names:
+        return
+    from megatron.core.transformer import TransformerConfig
+
+    known = {field.name for field in dataclasses.fields(TransformerConfig)}
+    for name in names:
+        if name not in known:
+            raise UserError(f"--megatron-args sets {name}, which TransformerConfig lacks.{did_you_mean(name, known)}")
+        if _FIXED.fullmatch(name):
+            raise UserError(f"--megatron-args can't set {name}: it follows from the model or from a flag. See --help.")

@@ -1,10 +1,12 @@
 """The Hugging Face model that a run starts from: finding it, and checking it against its family's table."""
 
+import contextlib
 import copy
 import hashlib
 import json
 import shutil
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -96,6 +98,18 @@ class Source:
             part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
         if config != _read_json(self.folder / "config.json"):
             (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    @contextlib.contextmanager
+    def as_folder(self) -> Iterator[Path]:
+        """A folder with the config in force. The source's own where possible: compile caches go by the path."""
+        if self.config == _read_json(self.folder / "config.json"):
+            yield self.folder
+            return
+        with tempfile.TemporaryDirectory(prefix="grpo-model-") as folder:
+            self.write_side_files(Path(folder))
+            for file in {stored.file for stored in self.stored.values()}:
+                Path(folder, file.name).symlink_to(file)
+            yield Path(folder)
 
     @property
     def end_tokens(self) -> set[int]:

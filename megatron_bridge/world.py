@@ -32,6 +32,10 @@ class World:
         if torch.cuda.is_available():
             device = torch.device("cuda", local_rank)
             torch.cuda.set_device(device)
+            if os.path.exists(
+                "/usr/local/cuda/bin/nvcc"
+            ):  # else fla compiles with pip's nvcc, which refuses pip's headers
+                os.environ.setdefault("CUDA_HOME", "/usr/local/cuda")
         else:
             device = torch.device("cpu")
             if local_size > 1:  # torchrun would leave each rank one thread, however many cores there are

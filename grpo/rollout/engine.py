@@ -1,10 +1,8 @@
 """vLLM inside this process. Each block of `tp` ranks is a replica, and its ranks make the same calls."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,11 +61,8 @@ class Engine:
             # Given the class itself, vLLM does not start a second interpreter on every rank to inspect it.
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
         environment = dict(os.environ)
-        with tempfile.TemporaryDirectory(prefix="grpo-engine-") as folder:
-            source.write_side_files(Path(folder))  # the config in force, overrides included
-            for file in {stored.file for stored in source.stored.values()} if options.real_weights else ():
-                Path(folder, file.name).symlink_to(file)
-            self.llm = LLM(folder, **self._arguments())
+        with source.as_folder() as folder:
+            self.llm = LLM(str(folder), **self._arguments())
         if not self.cuda:  # these are meant for vLLM's own child processes, and would reach the reward workers
             for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD"):
                 os.environ.pop(name, None)
@@ -93,6 +88,7 @@ class Engine:
             tensor_parallel_size=options.tp,
             dtype=options.dtype,
             seed=0,
+            config_format="hf",  # not the files that Mistral ships beside those
             load_format="safetensors" if options.real_weights else "dummy",
             skip_tokenizer_init=not options.stop,
             generation_config="vllm",  # not the model's own top-p or penalties, which the trainer would not know

@@ -1,12 +1,13 @@
-"""What an engine is built from, and the rules for it. Imports no vLLM."""
+"""What an engine is built from, and the rules for it. Importing this does not import vLLM."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_bridge.architecture import Architecture
 from megatron_bridge.blocks import DeltaNet, Experts
+from megatron_bridge.errors import UserError, did_you_mean
 from megatron_bridge.layout import broken_tensor_rules
 
 # Engine arguments that the product depends on, with the flag to use where there is one.
@@ -55,3 +56,14 @@ def broken_engine_rules(model: Architecture, tp: int, ranks_per_node: int, ranks
     # vLLM's CPU kernel would pad such experts, and then can't take new weights for them.
     if (experts := model.sizes(Experts)) and experts.width % (tp if cuda else 32 * tp):
         yield f"{flag} must divide the expert width ({experts.width}){'' if cuda else ' into multiples of 32 on a CPU'}"
+
+
+def check_engine_arguments(names: Collection[str]) -> None:
+    for name in names:
+        if name in RESERVED:
+            fix = f"use {RESERVED[name]}" if RESERVED[name] else "the run depends on it"
+            raise UserError(f"--vllm-args can't set {name}: {fix}.")
+        from vllm import EngineArgs
+
+        if name not in (known := EngineArgs.__dataclass_fields__):
+            raise UserError(f"--vllm-args sets {name}, which vLLM's engine does not take.{did_you_mean(name, known)}")

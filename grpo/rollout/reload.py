@@ -19,9 +19,7 @@ def reload(model: Any, config: Any, tensors: Iterable[tuple[str, Tensor]]) -> No
     with set_current_vllm_config(config):
         initialize_layerwise_reload(model)
         for layer in model.modules():
-            if isinstance(layer, VocabParallelEmbedding):
-                # Padding rows are never sent, and vLLM would hold the whole table while it waits for them.
-                layer.weight.weight_loader_numel = layer.shard_indices.num_org_elements * layer.embedding_dim
+            _leave_out_padding(layer)
         model.load_weights(tensors)
         unwritten = _unwritten(model)
         finalize_layerwise_reload(model, config.model_config)
@@ -32,6 +30,16 @@ def reload(model: Any, config: Any, tensors: Iterable[tuple[str, Tensor]]) -> No
         # The CPU's experts read a packed copy of their weights, which vLLM makes only on the first load.
         if hasattr(layer, "w13_weight") and not layer.w13_weight.is_cuda:
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def _leave_out_padding(layer: Any) -> None:
+    """Padding is never sent, and vLLM would hold the layer's tensors to the end while it waits for it."""
+    if isinstance(layer, VocabParallelEmbedding):
+        layer.weight.weight_loader_numel = layer.shard_indices.num_org_elements * layer.embedding_dim
+    elif hasattr(layer, "w13_weight"):
+        sizes = layer.moe_config
+        down = len(layer.w2_weight) * sizes.hidden_dim_unpadded * sizes.intermediate_size_per_partition_unpadded
+        layer.w13_weight.weight_loader_numel, layer.w2_weight.weight_loader_numel = 2 * down, down
 
 
 def _unwritten(model: torch.nn.Module) -> list[str]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from megatron.core.extensions.transformer_engine import TENorm
 from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 from megatron.core.transformer import TransformerConfig
@@ -25,11 +26,14 @@ class FusedAttention(PackedAttention):
             config.kv_channels,
             num_gqa_groups=config.num_query_groups // tp,
             qkv_format="thd",
+            attention_type="cross",  # as "self", its unfused backend takes the keys to be as many as the queries
             attn_mask_type="padding_causal_bottom_right",
             softmax_scale=softmax_scale,
         )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        if q.dtype == torch.float32:  # no fused kernel takes it, and the unfused one pads every span to the longest
+            return super().attend(q, k, v, context)
         output: Tensor = self.kernel(
             q.contiguous(),
             k.contiguous(),

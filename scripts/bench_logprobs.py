@@ -1,0 +1,70 @@
+"""token_logprobs with its backward against plain log_softmax (and Liger, where installed): time and added memory.
+
+python scripts/bench_logprobs.py [--tokens 2048 --hidden 256 --vocab 248320]
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import re
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron_bridge.logprobs import token_logprobs
+
+
+def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    return (hidden @ weight.T).float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+
+def liger(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """Only the sum: this kernel computes the gradient in its forward pass, and so can't weight tokens afterwards."""
+    module = importlib.import_module("liger_kernel.transformers")
+    total: Tensor = -module.LigerFusedLinearCrossEntropyLoss(reduction="sum")(weight, hidden, targets)
+    return total
+
+
+def host_bytes(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def measure(name: str, tokens: int, hidden_size: int, vocab: int, repeats: int) -> tuple[float, float]:
+    """The best seconds, and the peak GiB above the inputs. The gradients count."""
+    cuda = torch.cuda.is_available()
+    device, dtype = ("cuda", torch.bfloat16) if cuda else ("cpu", torch.float32)
+    torch.manual_seed(0)
+    hidden = torch.randn(tokens, hidden_size, device=device, dtype=dtype, requires_grad=True)
+    weight = torch.randn(vocab, hidden_size, device=device, dtype=dtype).mul_(hidden_size**-0.5).requires_grad_()
+    targets = torch.randint(vocab, (tokens,), device=device)
+    function = {"plain log_softmax": plain, "token_logprobs": token_logprobs, "Liger": liger}[name]
+    before, times = torch.cuda.memory_allocated() if cuda else host_bytes("VmRSS"), []
+    for _ in range(repeats):
+        hidden.grad = weight.grad = None
+        started = time.perf_counter()
+        function(hidden, weight, targets).sum().backward()
+        if cuda:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return min(times), ((torch.cuda.max_memory_allocated() if cuda else host_bytes("VmHWM")) - before) / 2**30
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag, default in (("--tokens", 2048), ("--hidden", 256), ("--vocab", 248_320), ("--repeats", 2)):
+        parser.add_argument(flag, type=int, default=default)
+    sizes = vars(parser.parse_args()).values()
+    with_liger = torch.cuda.is_available() and importlib.util.find_spec("liger_kernel") is not None
+    results = []
+    for name in ["plain log_softmax", "token_logprobs", *["Liger"] * with_liger]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # so that each has its own peak
+            results.append(process.submit(measure, name, *sizes).result())
+        (seconds, gib), (plain_seconds, plain_gib) = results[-1], results[0]
+        print(f"{name:18} {seconds:7.3f} s ({seconds / plain_seconds:.2f})  +{gib:.2f} GiB ({gib / plain_gib:.3f})")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""How long the loop waits for a save, against a plain dcp.save of the same state; and rank 0's work at scale.
+
+torchrun --nproc-per-node 8 scripts/bench_save.py --folder DIR [--model M --tp 1]    measured, with real ranks
+python scripts/bench_save.py --folder DIR --simulate 512 --model M --tp 8            simulated ranks, config.json only
+"""
+
+import argparse
+import math
+import pickle
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from megatron_bridge.architecture import Architecture
+from megatron_bridge.checkpoint.save import Coordinator, Report, Saver, Shares
+from megatron_bridge.families import architecture_of
+from megatron_bridge.families.config import Config
+from megatron_bridge.layout import Layout, Place, check_layout
+from megatron_bridge.source import read_config
+from megatron_bridge.weights.parts import Parts, parts_of
+from megatron_bridge.world import World
+
+KINDS = ("weight", "exp_avg", "exp_avg_sq")
+
+
+def state_of(model: Architecture, layout: Layout, rank: int, device: torch.device) -> dict[str, Parts]:
+    """Adam's state as the distributed optimizer divides it: one flat range of a TP shard's parameters to each rank."""
+    dp_rank, tp_rank = divmod(rank, layout.tp)
+    shards = layout.shards(model, Place(tp=tp_rank, etp=tp_rank))
+    each = math.ceil(sum(math.prod(shard.shape) for shard in shards) / layout.dp)
+    state: dict[str, Parts] = {kind: {} for kind in KINDS}
+    start = dp_rank * each
+    for shard in shards:
+        first, last = max(start, 0), min(start + each, math.prod(shard.shape))
+        for kind in KINDS if first < last and not shard.copy else ():
+            state[kind].update(parts_of(shard, torch.rand(last - first, device=device), first))
+        start -= math.prod(shard.shape)
+    return state
+
+
+def measure(model: Architecture, tp: int, folder: Path, repeats: int) -> None:
+    world = World.join()
+    layout = Layout(world.size, tp)
+    check_layout(model, layout)
+    folder = Path(world.broadcast(tempfile.mkdtemp(dir=folder) if world.rank == 0 else ""))
+    state = state_of(model, layout, world.rank, world.device)
+    flat = {f"{kind}.{box}": view for kind, parts in state.items() for box, view in parts.items()}
+    saver, plain, waits = Saver(world, state, model.tensors), [], []
+
+    def slowest(action: Any) -> float:
+        world.gather(None)
+        started = time.perf_counter()
+        action()
+        return max(world.gather(time.perf_counter() - started))
+
+    for _ in range(repeats):
+        plain.append(slowest(lambda: dcp.save(flat, checkpoint_id=folder / "plain", process_group=world.host_group)))
+        waits.append(slowest(lambda: (saver.snapshot(), saver.write(folder / "ours", {}))))
+        saver.wait()
+        if world.rank == 0:
+            busiest = max(file.stat().st_size for file in (folder / "ours").glob("*.distcp"))
+            shutil.rmtree(folder / "plain")
+            shutil.rmtree(folder / "ours")
+    if world.rank == 0:
+        folder.rmdir()
+        print(
+            f"{world.size} ranks: dcp.save {median(plain):.2f} s, the loop waits {median(waits[1:]):.3f} s "
+            f"({median(waits[1:]) / median(plain):.2f}; first save {waits[0]:.3f} s), "
+            f"busiest rank {busiest / 2**20:.0f} MiB"
+        )
+    world.gather(None)
+
+
+def simulate(model: Architecture, layout: Layout, folder: Path) -> None:
+    """Rank 0's real code on every rank's real list of rectangles. No tensor is written, and there is no network."""
+    check_layout(model, layout)
+    first, repeated = [], []
+    for rank in range(layout.ranks):
+        items = Shares(
+            state_of(model, layout, rank, torch.device("meta")), model.tensors, rank, torch.device("cpu")
+        ).items
+        files = {f"__{rank}_0.distcp": (1 << 30, rank)}
+        index = [(item, _StorageInfo(f"__{rank}_0.distcp", i << 20, 1 << 20)) for i, item in enumerate(items)]
+        first.append(pickle.dumps(Report(files, index)))
+        repeated.append(pickle.dumps(Report(files)))
+    coordinator = Coordinator()
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        for name, messages in (("first", first), ("repeated", repeated)):
+            Path(scratch, "partial").mkdir()
+            started = time.perf_counter()
+            failure = coordinator.finish(
+                Path(scratch, "partial"), Path(scratch, name), [*map(pickle.loads, messages)], {}
+            )
+            seconds, received = time.perf_counter() - started, sum(map(len, messages)) / 1024
+            print(
+                failure
+                or f"{layout.ranks} simulated ranks, {name} save: rank 0 works {seconds:.3f} s on {received:.0f} KiB"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--folder", type=Path, required=True, help="On the file system that checkpoints go to.")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Only its config.json is read.")
+    parser.add_argument("--tp", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=3, help="At least 2.")
+    parser.add_argument("--simulate", type=int, metavar="RANKS")
+    args = parser.parse_args()
+    model = architecture_of(Config(read_config(args.model)))
+    args.folder.mkdir(parents=True, exist_ok=True)
+    if args.simulate:
+        simulate(model, Layout(args.simulate, args.tp), args.folder)
+    else:
+        measure(model, args.tp, args.folder, max(args.repeats, 2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# nvcc, but only for the architectures in CUDA_ARCHS. causal-conv1d and mamba-ssm hard-code nine, which takes hours.
+kept=()
+while (($#)); do
+  if [[ $1 == -gencode ]]; then
+    [[ " $CUDA_ARCHS " == *" ${2##*sm_} "* ]] && kept+=("$1" "$2")
+    shift
+  else
+    kept+=("$1")
+  fi
+  shift
+done
+exec "$CUDA_HOME/bin/nvcc" "${kept[@]}"
