@@ -1,10 +1,14 @@
 import functools
 from collections import namedtuple
 
+import hypothesis
 import pytest
 
 import runs
 import tiny
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
 
 Baseline = namedtuple("Baseline", "folder settings printed")
 

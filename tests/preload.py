@@ -6,7 +6,7 @@ import os
 
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
 modules = ["grpo.job", "grpo.commands.train", "transformers.models.auto.tokenization_auto", "torch.utils.tensorboard"]
-if importlib.util.find_spec("vllm") and not os.path.exists("/dev/nvidiactl"):  # CUDA does not survive a fork
+if importlib.util.find_spec("vllm"):
     modules += ["vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "vllm.model_executor.models.llama"]
 for module in modules:
     importlib.import_module(module)

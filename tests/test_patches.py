@@ -50,9 +50,8 @@ def unneeded(jobs):
         return p._replace(value=call)
 
     def serves(original, args, kwargs, ours):
-        if "group" in kwargs:  # a collective: gloo refuses unequal parts before it sends anything, on every rank
-            if len({len(part) for part in args[0]}) == 1:
-                return True
+        if "group" in kwargs and len({len(part) for part in args[0]}) == 1:
+            return True  # equal parts; unequal ones gloo refuses on every rank, before it sends anything
         queued = len(torch.cuda._queued_calls)
         try:
             theirs = original(*args, **kwargs)
