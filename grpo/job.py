@@ -14,6 +14,8 @@ from grpo.config import SECTION_OF, Settings
 from grpo.data.feed import Feed
 from grpo.flags import flag
 from grpo.launch import Launch, Task
+from grpo.planner.admit import explaining_out_of_memory
+from grpo.planner.plan import GIB, Plan
 from grpo.rewards.pool import RewardPool
 from grpo.rollout.actor import Actor, Replaying, Sampling
 from grpo.rollout.engine import Engine
@@ -49,8 +51,11 @@ def run_job(launch: Launch, output: Output, console: Console) -> None:
     output.error_file = folder.error
     phases = Phases(world)
     stop = Stop(folder.stop, seconds_of(settings.run.time_limit) if settings.run.time_limit else None)
+    # Nodes may differ, and every rank must cut the same micro-batches and have the same cache.
+    plans = world.gather(launch.plan)
+    plan = replace(min(plans, key=lambda p: p.micro_batch_tokens), cache_bytes=min(p.cache_bytes for p in plans))
 
-    with contextlib.ExitStack() as closing:
+    with explaining_out_of_memory(plan, lambda: phases.current[0]), contextlib.ExitStack() as closing:
         closing.callback(Watchdog(phases, output, folder.stall, settings.run.stall_timeout).close)
         model = launch.source.architecture
         log.info(
@@ -72,11 +77,12 @@ def run_job(launch: Launch, output: Output, console: Console) -> None:
         task, engine = launch.rollouts, None
         if isinstance(task, Task):
             rewards = closing.enter_context(contextlib.closing(RewardPool(settings.rewards, task.columns)))
-            options = engine_options(settings, model, launch.machine)
+            options = engine_options(settings, model, launch.machine, plan.cache_bytes)
             engine = Engine(launch.source, world, options, task.tokenizer.end_tokens, task.tokenizer.vocab)
             if options.sleeps:
                 engine.sleep()
-        optimizer = build_trainer(settings, launch.source, world, launch.layout)
+        sized = settings.changed(micro_batch_tokens=plan.micro_batch_tokens)
+        optimizer = build_trainer(sized, launch.source, world, launch.layout)
         info = {"identity": launch.identity, "settings": settings.flat()}
         checkpoints = saved.Checkpoints(folder, optimizer, settings.run, info)
         closing.callback(checkpoints.saver.wait)
@@ -108,7 +114,7 @@ def run_job(launch: Launch, output: Output, console: Console) -> None:
     if world.rank == 0:
         replace_text(folder.status, status + "\n")
         folder.stop.unlink(missing_ok=True)
-        _summarize(folder, status, run.progress.step, time.monotonic() - began)
+        _summarize(folder, status, run.progress.step, time.monotonic() - began, plan, progress.step)
     world.gather(None)  # no rank ends while another still needs it
 
 
@@ -151,7 +157,7 @@ def _resume(found: saved.Found | None, settings: Settings) -> tuple[Progress, di
     return replace(progress, position=0) if "data" in changes else progress, changes
 
 
-def _summarize(folder: Folder, status: str, step: int, seconds: float) -> None:
+def _summarize(folder: Folder, status: str, step: int, seconds: float, plan: Plan, resumed_after: int) -> None:
     lines = read_lines(folder.path / "metrics.jsonl", step)
     log.info("%s at step %d, after %s", status[0].upper() + status[1:], step, duration(seconds))
     for label, key in (("training reward", "train/reward"), ("held-out reward", "eval/reward")):
@@ -159,6 +165,9 @@ def _summarize(folder: Folder, status: str, step: int, seconds: float) -> None:
             log.info("  %-17s%.3f -> %.3f", label, values[0], values[-1])
     if gaps := [line["train/token_mult_prob_error"] for line in lines if line.get("train/token_mult_prob_error")]:
         log.info("  %-17s%.5f at most", "gap to engine", max(gaps))
+    # Earlier starts may have had another layout.
+    if peaks := [line.get("memory/device_peak_gib", 0) for line in lines if line["step"] > resumed_after]:
+        log.info("  %-17s%.1f GiB a rank measured, %.1f planned", "peak memory", max(peaks), plan.peak / GIB)
     if status == "finished":
         log.info("  %-17s%s", "model", folder.hf)
     else:

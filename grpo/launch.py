@@ -16,6 +16,8 @@ from grpo.data.prompts import Tokenizer
 from grpo.data.sets import Opened, named, open_data, prompt_sets
 from grpo.data.sources import Gaps
 from grpo.flags import flag
+from grpo.planner.admit import admitted, hardware_here
+from grpo.planner.plan import Choice, Hardware, Plan, Planner
 from grpo.rewards.pool import check_rewards
 from grpo.rollout.options import RESERVED, broken_engine_rules
 from grpo.rollout.replay import Replay
@@ -40,15 +42,18 @@ class Machine:
     ranks: int
     ranks_per_node: int
     gpus: int  # of this node
+    gpu_memory: int = 0  # bytes of the smallest
 
     @staticmethod
     def here() -> "Machine":
-        gpus = 0
+        gpus, memory, local = 0, 0, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists():  # spares a CPU the wait for torch
             import torch
 
             gpus = torch.cuda.device_count()
-        machine = Machine(int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)), gpus)
+            used = range(min(gpus, local))
+            memory = min((torch.cuda.get_device_properties(i).total_memory for i in used), default=0)
+        machine = Machine(int(os.environ.get("WORLD_SIZE", 1)), local, gpus, memory)
         if 0 < gpus < machine.ranks_per_node:
             raise UserError(
                 f"This node has {gpus} GPUs and {machine.ranks_per_node} ranks. Use --nproc-per-node {gpus}."
@@ -58,6 +63,10 @@ class Machine:
     @property
     def cuda(self) -> bool:
         return self.gpus > 0
+
+    @property
+    def hardware(self) -> Hardware:
+        return hardware_here(self.ranks_per_node, self.gpu_memory)
 
 
 @dataclass(frozen=True)
@@ -80,6 +89,7 @@ class Launch:
     source: Source
     layout: Layout
     rollouts: Task | Replay
+    plan: Plan
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -100,18 +110,22 @@ def prepare(settings: Settings, machine: Machine) -> Launch:
     layout = layout_of(settings, model, machine)
     _check_training(settings, model, machine)
     run = settings.run
+    if not run.rollouts:
+        check_engine(settings, model, machine)
+    choice = Choice(layout, settings.layout.recompute, rollout_tp(settings, machine))
+    plan = admitted(Planner(settings, model, machine.hardware), choice)
     if run.rollouts:
         replay = Replay(run.rollouts, model, settings.model.router_replay)
         if run.output and replay.folder.resolve().is_relative_to(Folder(Path(run.output)).rollouts.resolve()):
             raise UserError("A replay would overwrite the rollouts that it reads. Give it an --output of its own.")
         settings = settings.changed(steps=max(replay.files) if run.steps is None else run.steps, eval_every=0)
         replay.check(min(replay.files) if run.resume_from else 1, settings.run.steps or 0)
-        launch = Launch(settings, machine, open_source(settings), layout, replay)
+        launch = Launch(settings, machine, open_source(settings), layout, replay, plan)
     else:
-        source, task = prepare_sampling(settings, model, machine)
+        source, task = prepare_sampling(settings)
         in_epochs = math.ceil((run.epochs or 0) * len(task.train.indices) / settings.sampling.prompts_per_step)
         steps = (in_epochs or 100) if run.steps is None else run.steps
-        launch = Launch(settings.changed(steps=steps, epochs=None), machine, source, layout, task)
+        launch = Launch(settings.changed(steps=steps, epochs=None), machine, source, layout, task, plan)
     if settings.model.quantize:
         check_quantizable(settings.model.quantize, launch.source.architecture, layout)
     if run.output:
@@ -128,10 +142,7 @@ def open_task(settings: Settings, source: Source, rows: Opened | None = None, ho
     return Task(tokenizer, *prompt_sets(rows or open_data(settings), settings, tokenizer, hold_out))
 
 
-def prepare_sampling(
-    settings: Settings, model: Architecture, machine: Machine, hold_out: bool = True
-) -> tuple[Source, Task]:
-    _check_engine(settings, model, machine)
+def prepare_sampling(settings: Settings, hold_out: bool = True) -> tuple[Source, Task]:
     rows = open_data(settings)
     check_rewards(settings.rewards, {r.name: r.gaps for r in rows.all})
     source = open_source(settings)
@@ -244,7 +255,7 @@ def _check_training(settings: Settings, model: Architecture, machine: Machine) -
         seconds_of(run.time_limit)
 
 
-def _check_engine(settings: Settings, model: Architecture, machine: Machine) -> None:
+def check_engine(settings: Settings, model: Architecture, machine: Machine) -> None:
     def broken(tp: int) -> str | None:
         return next(broken_engine_rules(model, tp, machine.ranks_per_node, machine.ranks, machine.cuda), None)
 

@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 from grpo.commands import frame
 from grpo.config import SECTION_OF, Settings
 from grpo.flags import Parser, merged, settings_of
-from grpo.launch import Machine, Task, prepare_sampling, resolved
+from grpo.launch import Machine, Task, check_engine, prepare_sampling, resolved, rollout_tp
+from grpo.planner.plan import Planner
 from grpo.rollout.figures import pass_at
 from grpo.run.console import Console
 from grpo.run.output import Output
@@ -50,7 +51,8 @@ def _prepare(flags: dict[str, Any], output: Output, console: Console) -> None:
     machine = Machine.here()
     model = architecture_of(Config(read_config(settings.model.model, settings.model.model_overrides)))
     settings = resolved(settings, model, machine)
-    source, task = prepare_sampling(settings, model, machine, hold_out=False)
+    check_engine(settings, model, machine)
+    source, task = prepare_sampling(settings, hold_out=False)
     file.parent.mkdir(parents=True, exist_ok=True)
     output.log_to(file.with_name(f"{file.name}.log"))
     _generate(
@@ -72,7 +74,9 @@ def _generate(settings: Settings, machine: Machine, source: Source, task: Task, 
 
     s, world = settings.sampling, World.join()
     at_once = max(SAMPLES_AT_ONCE * world.size // s.group_size, 1)
-    options = engine_options(settings.changed(prompts_per_step=at_once), source.architecture, machine, trains=False)
+    settings, model = settings.changed(prompts_per_step=at_once), source.architecture
+    cache = Planner(settings, model, machine.hardware).cache_bytes(rollout_tp(settings, machine), world.size)
+    options = engine_options(settings, model, machine, min(world.gather(cache)), trains=False)
     engine = Engine(source, world, options, task.tokenizer.end_tokens, task.tokenizer.vocab)
     draw = Draw.of(s, step=1)
     batches = list(itertools.batched(task.train.indices, at_once))

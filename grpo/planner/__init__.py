@@ -1,0 +1,1 @@
+"""The memory model and the layout search. Needs only a config.json, and imports neither torch, megatron nor vLLM."""

@@ -1,0 +1,88 @@
+"""What to change when memory is short."""
+
+from grpo.planner.plan import GIB, Plan, Planner
+
+NAMES = {
+    "parameters": "parameters",
+    "gradients": "gradients",
+    "optimizer": "optimizer",
+    "activations": "activations",
+    "logprob_tiles": "log-prob tiles",
+    "moe_dispatch": "MoE dispatch",
+    "engine_weights": "engine weights",
+    "cache": "KV cache and recurrent state",
+    "staging": "staging",
+    "host_copies": "snapshot and KL reference",
+    "reserve": "reserve",
+}
+_STATE = "raise --tp, --pp or --ep, use more nodes, or train adapters with --lora-rank"
+_ACTIVATIONS = "lower --micro-batch-tokens or --max-new-tokens, or use --recompute full, or raise --cp or --tp"
+_ENGINE = "raise --rollout-tp, or use --rollout-fp8"
+REMEDIES = {
+    **dict.fromkeys(("parameters", "gradients", "optimizer", "host_copies"), _STATE),
+    **dict.fromkeys(("activations", "logprob_tiles", "moe_dispatch"), _ACTIVATIONS),
+    "engine_weights": _ENGINE,
+    "staging": _ENGINE,
+    "cache": "lower --max-new-tokens, or raise --rollout-tp",
+    "reserve": "use devices with more memory, or fewer ranks on each",
+}
+
+
+def gib(nbytes: float) -> str:
+    return f"{nbytes / GIB:,.{1 if nbytes >= GIB else 2}f} GiB"
+
+
+def shortfall(plan: Plan) -> str:
+    """Of a plan that does not fit: what is too large, and the kind of change that shrinks it."""
+    if plan.fits_device:
+        need, have = sum(plan.host.values()), plan.hardware.host_memory or 0
+        parts = ", ".join(f"{name} {gib(size)}" for name, size in plan.host.items())
+        return f"A node needs {gib(need)} of host memory ({parts}) and has {gib(have)}. Use more nodes, or --lora-rank."
+    sizes = plan.phases[plan.fullest_phase]
+    largest = sorted(sizes, key=lambda part: -sizes[part])[:3]
+    parts = ", ".join(f"{NAMES[part]} {gib(sizes[part])}" for part in largest)
+    remedy = REMEDIES[largest[0]]
+    if largest[0] == "activations" and plan.fullest_phase == "generate":
+        remedy = "lower max_num_seqs and max_num_batched_tokens in --vllm-args"
+    return (
+        f"The {plan.fullest_phase} phase needs {gib(plan.peak)} on a rank, which has {gib(plan.hardware.memory)}. "
+        f"The largest parts: {parts}. To shrink the first, {remedy}."
+    )
+
+
+def single_changes(planner: Planner, plan: Plan) -> list[str]:
+    """Flags that each make this same layout fit."""
+    settings, choice, found = planner.settings, plan.choice, []
+    if planner.plan(choice._replace(recompute="full")).fits:
+        found.append("--recompute full")
+    if settings.layout.micro_batch_tokens and (chosen := planner.changed(micro_batch_tokens=None).plan(choice)).fits:
+        found.append(f"--micro-batch-tokens {chosen.micro_batch_tokens}")
+    for tokens in ((settings.sampling.max_new_tokens or 0) >> halvings for halvings in (1, 2, 3)):
+        if tokens and planner.changed(max_new_tokens=tokens).plan(choice).fits:
+            found.append(f"--max-new-tokens {tokens}")
+            break
+    if not settings.model.lora_rank and not settings.model.quantize and planner.changed(lora_rank=32).plan(choice).fits:
+        found.append("--lora-rank 32")
+    if planner.hardware.cuda and not planner.offloads and planner.changed(offload=True).plan(choice).fits:
+        found.append("--offload")
+    return found
+
+
+def out_of_memory(phase: str, plan: Plan) -> str:
+    """For an allocation that failed in one of Phases' phases."""
+    name = phase.removeprefix("after ")
+    planned = {"eval": "generate", "export": "save"}.get(name, name)
+    smaller_cache = f"--vllm-args '{{kv_cache_memory_bytes: {plan.cache_bytes * 3 // 4}}}'"
+    if name == "train":
+        longer = ["--recompute full"] * (plan.choice.recompute != "full")
+        fix = f"Use {' or '.join([*longer, 'a higher --cp or --tp'])}, or lower --max-new-tokens."
+        if plan.micro_batch_tokens > 1:
+            fix = f"Set --micro-batch-tokens {plan.micro_batch_tokens // 2}. If one sample is longer than that: {fix}"
+    elif planned == "generate":
+        fix = f"Shrink the engine's cache with {smaller_cache}, or raise --rollout-tp."
+    elif name == "swap":
+        fix = f"Raise --rollout-tp, or shrink the engine's cache with {smaller_cache}."
+    else:
+        fix = f"See that no other process uses the device; then {_STATE}."
+    expected = f" The plan for it was {gib(sum(plan.phases[planned].values()))}." if planned in plan.phases else ""
+    return f"Out of memory in the {name} phase.{expected} {fix} Checkpoints are untouched."

@@ -1,0 +1,110 @@
+"""--plan: its flags, and the answer to them."""
+
+import argparse
+import json
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from rich.console import Console
+
+from grpo.flags import flag
+from grpo.planner import report
+from grpo.planner.advice import shortfall, single_changes
+from grpo.planner.cost import Kernels
+from grpo.planner.plan import GIB, Hardware, Plan, Planner
+from grpo.planner.search import MOST_NODES, SEARCHED, Search
+from grpo.rollout.options import broken_engine_rules
+from megatron_bridge.errors import UserError
+from megatron_bridge.layout import AXES, Layout, broken_model_rules
+
+NUMBERS = ("nodes", "gpus_per_node", "gpu_memory", "host_memory")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("The memory plan (layout flags that are left out are searched)").add_argument
+    add("--plan", action="store_true", help="Print the memory plan for GPUs, and stop. Needs only config.json.")
+    add("--nodes", type=int, metavar="N", help="Default: the fewest that fit.")
+    add("--gpus-per-node", type=int, metavar="N", help="Default: 8.")
+    add("--gpu-memory", type=float, metavar="GIB", help="Of one GPU. Default: 80.")
+    add("--host-memory", type=float, metavar="GIB", help="Of one node. Default: enough.")
+    add("--json", action="store_true", help="Print the plan as one JSON object.")
+
+
+def check_flags(flags: Mapping[str, Any]) -> None:
+    for key in (*NUMBERS, "json"):
+        if flags[key] is not None and flags[key] is not False and not flags["plan"]:
+            raise UserError(f"{flag(key)} is only for --plan. Add that, or leave it out: a run finds its own hardware.")
+    for key in NUMBERS:
+        if flags[key] is not None and not 0 < flags[key] < math.inf:
+            raise UserError(f"{flag(key)} must be above 0, not {flags[key]}.")
+
+
+def hardware_of(flags: Mapping[str, Any]) -> Hardware:
+    host = int(flags["host_memory"] * GIB) if flags["host_memory"] else None
+    memory = math.ceil((flags["gpu_memory"] or 80) * GIB)
+    return Hardware(flags["gpus_per_node"] or 8, memory, Kernels(True, True, True, True), host)
+
+
+def _command(plan: Plan, argv: Sequence[str]) -> str:
+    """The user's own command, with the plan's flags taken out and the layout put in."""
+    words, rest = [], iter(argv[1:])
+    for word in rest:
+        if word.partition("=")[0] in map(flag, (*NUMBERS, *SEARCHED)):
+            if "=" not in word:
+                next(rest, None)
+        elif word not in ("--plan", "--json"):
+            words.append(word)
+    program = [argv[0]] if argv[0].endswith(".py") else ["--no-python", Path(argv[0]).name]
+    start = f"torchrun --nproc-per-node {plan.hardware.ranks_per_node}"
+    if plan.nodes > 1:
+        start += f" --nnodes {plan.nodes} --rdzv-backend c10d --rdzv-endpoint FIRST_NODE:29500"
+    # A flag of 1 is spelt out too, where the user gave it: it may be overriding a recipe.
+    axes = [(axis, getattr(plan.choice.layout, axis)) for axis in AXES]
+    typed = {word.partition("=")[0] for word in argv}
+    words += [word for axis, size in axes if size > 1 or flag(axis) in typed for word in (flag(axis), str(size))]
+    words += ["--rollout-tp", str(plan.choice.rollout_tp), "--recompute", plan.choice.recompute]
+    return f"{start} {shlex.join([*program, *words])}"
+
+
+def _why_no_layout(search: Search, nodes: int | None) -> str:
+    planner, given, per_node = search.planner, search.given, search.per_node
+    fixed = Layout((nodes or 1) * per_node, **{axis: given[axis] for axis in AXES if axis in given})
+    if rule := next(broken_model_rules(planner.model, fixed), None):
+        return f"The layout {fixed.flags} can't work: {rule}. Leave that flag out, and it is searched."
+    if nodes and fixed.ranks % fixed.fewest_ranks:
+        return (
+            f"The layout {fixed.flags} needs a multiple of {fixed.fewest_ranks} GPUs, and --nodes {nodes} has "
+            f"{fixed.ranks}. Change --nodes, or leave it out."
+        )
+    rules = broken_engine_rules(planner.model, given.get("rollout_tp", 1), per_node, fixed.ranks, True)
+    return f"The engine's layout can't work: {next(rules, 'no size suits these GPUs')}. Leave --rollout-tp out."
+
+
+def _advice(search: Search, plan: Plan, nodes: int | None) -> list[str]:
+    lines = [f"\nNothing fits{'' if nodes else f' on up to {MOST_NODES} nodes'}. {shortfall(plan)}"]
+    helps = single_changes(search.planner, plan)
+    others = Search(search.planner, {}).on(plan.choice.layout.ranks, 1) if search.given else []
+    helps += [f"the layout {other.choice.flags}" for other in others if other.fits]
+    helps += [f"--nodes {more.nodes}" for more in (search.on_fewest_nodes()[:1] if nodes else ()) if more.fits]
+    return lines + [f"Any one of these would fit: {'; '.join(helps)}"] * bool(helps)
+
+
+def answer(
+    planner: Planner, values: Mapping[str, Any], flags: Mapping[str, Any], argv: Sequence[str], out: TextIO
+) -> None:
+    """`values` are the settings that were given, by flag, file or recipe."""
+    settings, nodes = planner.settings.flat(), flags["nodes"]
+    search = Search(planner, {key: settings[key] for key in SEARCHED if values.get(key) is not None})
+    plans = search.on(nodes * search.per_node) if nodes else search.on_fewest_nodes()
+    if not plans:
+        raise UserError(_why_no_layout(search, nodes))
+    commands = [_command(plan, argv) for plan in plans]
+    advice = [] if plans[0].fits else _advice(search, plans[0], nodes)
+    if flags["json"]:
+        print(json.dumps(report.as_json(planner, plans, commands, [line.strip() for line in advice])), file=out)
+    else:
+        report.show(Console(file=out, width=None if out.isatty() else 120), planner, plans, commands, advice)
+    out.flush()

@@ -1,0 +1,66 @@
+"""The sizes of real models, by hub id: the keys of their config.json that the families read."""
+
+import json
+
+
+def dense(model_type, layers, hidden, width, heads, kv_heads, vocab, context, **more):
+    sizes = dict(num_hidden_layers=layers, hidden_size=hidden, intermediate_size=width, vocab_size=vocab)
+    sizes |= dict(num_attention_heads=heads, num_key_value_heads=kv_heads, max_position_embeddings=context)
+    return dict(model_type=model_type, **sizes, **more)
+
+
+QWEN3_5 = dict(
+    head_dim=256,
+    full_attention_interval=4,
+    linear_num_key_heads=16,
+    linear_num_value_heads=32,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    linear_conv_kernel_dim=4,
+    num_experts=256,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
+)
+QWEN3_MOE = dict(head_dim=128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True)
+NEMOTRON = dict(
+    hybrid_override_pattern="M-M-M-M*-" * 6 + "M-" * 4,
+    head_dim=128,
+    mamba_num_heads=128,
+    mamba_head_dim=80,
+    ssm_state_size=128,
+    n_groups=8,
+    conv_kernel=4,
+)
+
+CONFIGS = {
+    "Qwen/Qwen3.5-35B-A3B": dict(
+        model_type="qwen3_5_moe", text_config=dense("qwen3_5_moe_text", 40, 2048, None, 16, 2, 248320, 262144, **QWEN3_5)
+    ),
+    "Qwen/Qwen2.5-32B": dense("qwen2", 64, 5120, 27648, 40, 8, 152064, 131072),
+    "Qwen/Qwen3-30B-A3B": dense("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, 40960, **QWEN3_MOE),
+    "nvidia/NVIDIA-Nemotron-Nano-12B-v2": dense("nemotron_h", 62, 5120, 20480, 40, 8, 131072, 131072, **NEMOTRON),
+    "Qwen/Qwen3-8B": dense("qwen3", 36, 4096, 12288, 32, 8, 151936, 40960),
+    "meta-llama/Llama-3.1-8B": dense("llama", 32, 4096, 14336, 32, 8, 128256, 131072),
+    "mistralai/Mistral-Nemo-Instruct-2407": dense(
+        "mistral", 40, 5120, 14336, 32, 8, 131072, 131072, head_dim=128, sliding_window=None
+    ),
+    "Qwen/Qwen3-0.6B": dense("qwen3", 28, 1024, 3072, 16, 8, 151936, 40960, tie_word_embeddings=True),
+}
+
+# Qwen3.5's is the text model, without the vision tower and the MTP layer.
+PARAMETERS = {
+    "Qwen/Qwen3.5-35B-A3B": 34_660_610_688,
+    "Qwen/Qwen2.5-32B": 32_763_876_352,
+    "Qwen/Qwen3-30B-A3B": 30_532_122_624,
+    "nvidia/NVIDIA-Nemotron-Nano-12B-v2": 12_310_001_152,
+    "Qwen/Qwen3-8B": 8_190_735_360,
+    "meta-llama/Llama-3.1-8B": 8_030_261_248,
+}
+
+
+def write_config(folder, name):
+    """A model folder with a config.json and nothing else."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
+    return folder
