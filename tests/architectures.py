@@ -35,7 +35,8 @@ NEMOTRON = dict(
 
 CONFIGS = {
     "Qwen/Qwen3.5-35B-A3B": dict(
-        model_type="qwen3_5_moe", text_config=dense("qwen3_5_moe_text", 40, 2048, None, 16, 2, 248320, 262144, **QWEN3_5)
+        model_type="qwen3_5_moe",
+        text_config=dense("qwen3_5_moe_text", 40, 2048, None, 16, 2, 248320, 262144, **QWEN3_5),
     ),
     "Qwen/Qwen2.5-32B": dense("qwen2", 64, 5120, 27648, 40, 8, 152064, 131072),
     "Qwen/Qwen3-30B-A3B": dense("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, 40960, **QWEN3_MOE),

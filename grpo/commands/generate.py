@@ -80,7 +80,7 @@ def _generate(settings: Settings, machine: Machine, source: Source, task: Task, 
     engine = Engine(source, world, options, task.tokenizer.end_tokens, task.tokenizer.vocab)
     draw = Draw.of(s, step=1)
     batches = list(itertools.batched(task.train.indices, at_once))
-    partial, kept = file.with_name(f".{file.name}.partial"), []
+    partial, kept = file.with_name(f".{file.name}.partial"), list[tuple[Any, ...]]()
     console.start(0, len(batches))
     with (
         closing(RewardPool(settings.rewards, task.columns)) as rewards,

@@ -24,7 +24,6 @@ REMEDIES = {
     "engine_weights": _ENGINE,
     "staging": _ENGINE,
     "cache": "lower --max-new-tokens, or raise --rollout-tp",
-    "reserve": "use devices with more memory, or fewer ranks on each",
 }
 
 
@@ -41,12 +40,13 @@ def shortfall(plan: Plan) -> str:
     sizes = plan.phases[plan.fullest_phase]
     largest = sorted(sizes, key=lambda part: -sizes[part])[:3]
     parts = ", ".join(f"{NAMES[part]} {gib(sizes[part])}" for part in largest)
-    remedy = REMEDIES[largest[0]]
-    if largest[0] == "activations" and plan.fullest_phase == "generate":
+    culprit = next(part for part in largest if part != "reserve")
+    remedy = REMEDIES[culprit]
+    if culprit == "activations" and plan.fullest_phase == "generate":
         remedy = "lower max_num_seqs and max_num_batched_tokens in --vllm-args"
     return (
         f"The {plan.fullest_phase} phase needs {gib(plan.peak)} on a rank, which has {gib(plan.hardware.memory)}. "
-        f"The largest parts: {parts}. To shrink the first, {remedy}."
+        f"The largest parts: {parts}. To shrink the {NAMES[culprit]}, {remedy}."
     )
 
 

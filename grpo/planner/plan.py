@@ -19,6 +19,7 @@ LEAST_TOKENS = 256
 PROCESS_BYTES = {False: GIB * 3 // 4, True: 6 * GIB}  # host memory of a rank's interpreter and libraries
 # On a GPU, what is not a tensor: the CUDA context, NCCL's buffers, CUDA graphs and workspaces; and fragmentation.
 RESERVE_BYTES, RESERVE_SHARE = 4 * GIB, 0.05
+CACHE_SHARE = 0.9  # of the room beside the engine, whose own working memory is only estimated
 
 Parts = dict[str, int]  # bytes
 
@@ -108,7 +109,7 @@ class Planner:
     def staging(self, ranks: int) -> int:
         return 2 * BUCKET_BYTES[self.hardware.cuda] * (ranks > 1)
 
-    def cache_bytes(self, tp: int, ranks: int, beside: float = 0, share: float = 1) -> int:
+    def cache_bytes(self, tp: int, ranks: int, beside: float = 0, share: float = CACHE_SHARE) -> int:
         """As much as the sequences can fill, or `share` of the room. A CPU's is small, whatever the room."""
         engine, hardware = self.serving(tp, ranks), self.hardware
         taken = hardware.reserve + self.staging(ranks) + engine.weights + engine.activations + beside
@@ -151,7 +152,7 @@ class Planner:
         engine, states = self.serving(choice.rollout_tp, layout.ranks), self.trainer.states(layout)
         state = max(states, key=lambda s: s.parameters + s.gradients + s.optimizer)
         resting = {"parameters": state.parameters, "gradients": state.gradients, "optimizer": state.optimizer}
-        always = {"staging": self.staging(layout.ranks) * self.samples, "reserve": hardware.reserve}
+        always: dict[str, float] = {"staging": self.staging(layout.ranks) * self.samples, "reserve": hardware.reserve}
         host = {
             "offloaded": max(s.parameters + s.optimizer for s in states) * self.offloads,
             "snapshot": max(s.saved for s in states),  # a stop saves even with --save-every 0

@@ -84,7 +84,7 @@ def show(console: Console, planner: Planner, plans: Sequence[Plan], commands: Se
     say(f"\n{'Fits' if plan.fits else 'Does not fit'}: the planned peak is {gib(plan.peak)}.")
     say(f"Micro-batches: up to {plan.rows:,} tokens a rank. Their log-prob pass takes {gib(plan.logprob_bytes)}.")
     if planner.samples:
-        say(f"Engine: a replica's cache holds {plan.cached_sequences} sequences of full length.")
+        say(f"Engine: a replica's cache holds {plan.cached_sequences} of the longest sequences at once.")
     if plan.host:
         parts = ", ".join(f"{name} {gib(size)}" for name, size in plan.host.items())
         say(f"Host memory a node: {gib(sum(plan.host.values()))} ({parts}).")
@@ -95,6 +95,7 @@ def show(console: Console, planner: Planner, plans: Sequence[Plan], commands: Se
     if plan.fits:
         say("\nLayouts that fit, with the least communication, idling and recomputation first:")
         for number, (other, command) in enumerate(zip(plans, commands, strict=True), 1):
-            say(f"{number}. {other.choice.flags}: peak {gib(other.peak)}; {reason(other)}\n   {command}")
+            training = gib(sum(other.phases["train"].values()))
+            say(f"{number}. {other.choice.flags}: trains in {training}; {reason(other)}\n   {command}")
     for line in advice:
         say(line)

@@ -6,6 +6,7 @@ from typing import Any
 
 from grpo.planner.plan import Choice, Plan, Planner
 from grpo.rollout.options import broken_engine_rules
+from megatron_bridge.blocks import Experts
 from megatron_bridge.layout import AXES, Layout, working_layouts
 
 SEARCHED = (*AXES, "rollout_tp", "recompute")
@@ -35,11 +36,18 @@ class Search:
         self.planner, self.given, self.per_node = planner, given, planner.hardware.ranks_per_node
 
     def _layouts(self, ranks: int) -> Iterator[Layout]:
+        experts = self.planner.model.sizes(Experts)
+        # Beyond these limits there are thousands of layouts, and no one would want them.
+        limits = {"tp": self.per_node, "etp": self.per_node, "cp": 16, "pp": 16, "ep": ranks}
+
         def allowed(layout: Layout, axis: str) -> bool:
+            size: int = getattr(layout, axis)
             if axis in self.given:
-                return bool(getattr(layout, axis) == self.given[axis])
-            # No one would want more of these, and there are thousands of such layouts.
-            return bool(getattr(layout, axis) <= {"tp": self.per_node, "etp": self.per_node, "cp": 16}.get(axis, ranks))
+                return bool(size == self.given[axis])
+            if axis == "etp" and size > 1 and experts and "ep" not in self.given:
+                # A higher EP saves the same memory with less traffic.
+                return size <= limits[axis] and experts.count % (layout.ep * size) > 0
+            return size <= limits[axis]
 
         return (x for x in working_layouts(self.planner.model, ranks) if all(allowed(x, axis) for axis in AXES))
 
@@ -76,7 +84,7 @@ class Search:
             return planner.hardware.reserve + max(s.parameters + s.gradients + s.optimizer for s in states)
 
         candidates = [(layout, mode) for layout in layouts for mode in modes]
-        candidates.sort(key=lambda candidate: sum(overheads(*candidate, self.per_node).values()))
+        candidates.sort(key=lambda candidate: sum(overheads(candidate[0], candidate[1], self.per_node).values()))
         found: dict[Layout, Plan] = {}
         for layout, mode in candidates if self._engine_fits(sizes, ranks) else ():
             if layout in found or resting(layout) > memory or planner.least_training(layout, mode) > memory:
