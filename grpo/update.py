@@ -41,6 +41,7 @@ class Learner:
 
     def update(self, rollouts: Sequence[Rollout], step: int) -> dict[str, float]:
         lr = learning_rate(self.settings.optimization, step, self.settings.run.steps or step)
+        self.policy.flops = 0
         batches, distribution = self.batches(rollouts)
         sums, norms = Counter[str](), []
         for batch in batches:
@@ -48,7 +49,7 @@ class Learner:
             norms.append(self.optimizer.step(lr))
         tokens, loss = sums.pop("tokens"), sums.pop("loss") / len(batches)
         figures = {name: value / tokens for name, value in sums.items()}
-        figures |= {"loss": loss, "tokens": tokens, "grad_norm": fmean(norms), "lr": lr}
+        figures |= {"loss": loss, "tokens": tokens, "grad_norm": fmean(norms), "lr": lr, "flops": self.policy.flops}
         figures["skipped_updates"] = sum(not math.isfinite(norm) for norm in norms)
         return {f"train/{name}": value for name, value in figures.items()}
 

@@ -47,7 +47,7 @@ class Layout:
 
     def shards(self, model: Architecture, place: "Place") -> list["Shard"]:
         """The parameters of the rank at `place`."""
-        shards = []
+        shards: list[Shard] = []
 
         def add(weight: Weight, prefix: str = "", copy: bool = False) -> None:
             name, index, count = prefix + weight.name, place.tp, self.tp

@@ -1,5 +1,6 @@
 """The LM head and the log-softmax in one pass, tile by tile, so that logits never exist whole."""
 
+import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
@@ -69,14 +70,43 @@ def _blocks(count: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
-def _columns(targets: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-    """Each target's column in a tile, [tokens, 1], and whether it is in that tile at all."""
-    columns = targets.clamp(rows.start, rows.stop - 1)
-    return (columns - rows.start)[:, None], columns == targets
+def tile_statistics(logits: Tensor, scale: float) -> Tensor:
+    """[3, tokens]: max z, sum(e) and sum(e (z - max z)), with z = scale logits and e = exp(z - max z).
+
+    Spoils `logits`.
+    """
+    z = logits if scale == 1 else logits.mul_(scale)
+    peak = z.amax(1)
+    e = z.sub_(peak[:, None]).exp()
+    return torch.stack([peak, e.sum(1), e.mul_(z).sum(1)])
+
+
+def tile_gradient(logits: Tensor, scale: float, per_token: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
+    """d_logprob (onehot - p) - d_entropy p (log p + entropy). Spoils `logits`. Targets may lie outside the tile.
+
+    `per_token` stacks log(sum(exp z)), the entropy, d_logprob and, if there is one, d_entropy.
+    """
+    log_total, entropy, d_logprob, *d_entropy = per_token[..., None]
+    log_p = (logits if scale == 1 else logits.mul_(scale)).sub_(log_total)
+    factor = -d_logprob - d_entropy[0] * (log_p + entropy) if d_entropy else -d_logprob
+    columns = targets.clamp(0, logits.shape[1] - 1)[:, None]
+    d_logits = log_p.exp_().mul_(factor).scatter_add_(1, columns, d_logprob * (columns == targets[:, None]))
+    return d_logits.to(dtype) if d_logits.is_cuda else d_logits  # a CPU multiplies in float32 anyway
+
+
+def _tile_kernels(device: torch.device) -> Any:
+    fused = device.type == "cuda" and importlib.util.find_spec("triton")
+    return importlib.import_module("megatron_bridge.logprobs_triton" if fused else __name__)
+
+
+def _relative_to(peak: Tensor, statistics: Tensor) -> Tensor:
+    """[2, tokens]: the two sums of `statistics`, as if its largest z were `peak`. Sums with one peak can be added."""
+    drop = statistics[0] - peak
+    return torch.stack([statistics[1], statistics[2] + statistics[1] * drop]) * drop.exp()
 
 
 class _FusedHead(torch.autograd.Function):
-    """With z = logits / temperature and p = softmax(z): log p[target], and the entropy -sum(p log p)."""
+    """With p = softmax(logits / temperature): log p[target], and the entropy -sum(p log p)."""
 
     @staticmethod
     def forward(
@@ -88,39 +118,29 @@ class _FusedHead(torch.autograd.Function):
         temperature: float,
         group: dist.ProcessGroup | None,
     ) -> tuple[Tensor, Tensor]:
-        tile_tokens, tile_rows = TILE.get(hidden.device.type, TILE["cuda"])
-        # Running figures for each token: max z, sum(e), sum(e (z - max z)) and z[target], with e = exp(z - max z).
-        # A shard of only padding keeps the first value of `peak`, which is finite so that it multiplies by 0.
-        peak = hidden.new_full((len(hidden),), -1e30, dtype=torch.float32)
-        sums = hidden.new_zeros((3, len(hidden)), dtype=torch.float32)
-        mass, moment, chosen = sums
-
-        def raise_peak(tokens: slice, to: Tensor) -> None:
-            drop = peak[tokens] - to
-            moment[tokens].addcmul_(mass[tokens], drop)
-            sums[:2, tokens] *= drop.exp_()
-            peak[tokens] = to
+        kernels, (tile_tokens, tile_rows) = _tile_kernels(hidden.device), TILE.get(hidden.device.type, TILE["cuda"])
+        running = hidden.new_zeros((4, len(hidden)), dtype=torch.float32)  # tile_statistics so far, and z[target]
+        running[0] = -1e30  # finite, so that a shard of nothing but padding adds 0 and not NaN
 
         for rows in _blocks(real_rows, tile_rows):
-            columns, inside = _columns(targets, rows)
+            columns = targets.clamp(rows.start, rows.stop - 1)
             for tokens in _blocks(len(hidden), tile_tokens):
-                z = _product(hidden[tokens], weight[rows].T)
-                if temperature != 1:
-                    z /= temperature
-                chosen[tokens] += z.gather(1, columns[tokens])[:, 0] * inside[tokens]
-                raise_peak(tokens, torch.maximum(peak[tokens], z.amax(1)))
-                e = z.sub_(peak[tokens, None]).exp()
-                mass[tokens] += e.sum(1)
-                moment[tokens] += e.mul_(z).sum(1)
+                logits, mine = _product(hidden[tokens], weight[rows].T), running[:, tokens]
+                chosen = logits.gather(1, columns[tokens, None] - rows.start)[:, 0]
+                mine[3] += chosen * (columns[tokens] == targets[tokens]) / temperature
+                statistics = kernels.tile_statistics(logits, 1 / temperature)
+                peak = torch.maximum(mine[0], statistics[0])
+                mine[1:3] = _relative_to(peak, mine) + _relative_to(peak, statistics)
+                mine[0] = peak
 
+        peak = running[0].clone()
         if group is not None:
-            highest = peak.clone()
-            dist.all_reduce(highest, dist.ReduceOp.MAX, group)
-            raise_peak(slice(None), highest)
-            dist.all_reduce(sums, group=group)
+            dist.all_reduce(peak, dist.ReduceOp.MAX, group)
+            running[1:3] = _relative_to(peak, running)
+            dist.all_reduce(running[1:], group=group)
 
-        log_total = peak + mass.log()
-        entropy = mass.log() - moment / mass
+        _, mass, moment, chosen = running
+        log_total, entropy = peak + mass.log(), mass.log() - moment / mass
         ctx.save_for_backward(hidden, weight, targets, log_total, entropy)
         ctx.settings = real_rows, temperature, group
         ctx.set_materialize_grads(False)
@@ -131,27 +151,17 @@ class _FusedHead(torch.autograd.Function):
     def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, log_total, entropy = ctx.saved_tensors
         real_rows, temperature, group = ctx.settings
-        tile_tokens, tile_rows = TILE.get(hidden.device.type, TILE["cuda"])
-        d_logprobs = torch.zeros_like(entropy) if d_logprobs is None else d_logprobs / temperature
+        kernels, (tile_tokens, tile_rows) = _tile_kernels(hidden.device), TILE.get(hidden.device.type, TILE["cuda"])
+        d_outputs = [torch.zeros_like(entropy) if d_logprobs is None else d_logprobs, d_entropy]
+        per_token = torch.stack([log_total, entropy, *(d / temperature for d in d_outputs if d is not None)])
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
 
         for rows in _blocks(real_rows, tile_rows):
-            columns, inside = _columns(targets, rows)
             d_rows = torch.zeros_like(weight[rows], dtype=torch.float32)
             for tokens in _blocks(len(hidden), tile_tokens):
-                z = _product(hidden[tokens], weight[rows].T)
-                if temperature != 1:
-                    z /= temperature
-                log_p = z.sub_(log_total[tokens, None])
-                # d/dz = d_logprobs (onehot - p) - d_entropy p (log p + entropy)
-                factor = -d_logprobs[tokens, None]
-                if d_entropy is not None:
-                    factor = factor - d_entropy[tokens, None] / temperature * (log_p + entropy[tokens, None])
-                d_logits = log_p.exp_().mul_(factor)
-                d_logits.scatter_add_(1, columns[tokens], (d_logprobs[tokens] * inside[tokens])[:, None])
-                if hidden.is_cuda:
-                    d_logits = d_logits.to(hidden.dtype)
+                logits, columns = _product(hidden[tokens], weight[rows].T), targets[tokens] - rows.start
+                d_logits = kernels.tile_gradient(logits, 1 / temperature, per_token[:, tokens], columns, hidden.dtype)
                 d_hidden[tokens] += _product(d_logits, weight[rows])
                 if d_weight is not None:
                     d_rows += _product(d_logits.T, hidden[tokens])

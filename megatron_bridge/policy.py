@@ -15,6 +15,7 @@ from torch import Tensor
 from megatron_bridge import packing
 from megatron_bridge.blocks import Attention, Experts
 from megatron_bridge.cpu.adapt import adapt
+from megatron_bridge.flops import forward_flops
 from megatron_bridge.formats import Format, quantized
 from megatron_bridge.layers.adapter import Adapters
 from megatron_bridge.layers.context import Rope, context_of
@@ -116,6 +117,7 @@ class Policy:
             for shard, parameter in self.parameters
             if options.quantize and quantized(shard.weight)
         ]
+        self.flops = 0  # of all ranks, since the caller last reset it
         self.reference: list[Tensor] = []  # on the host
 
     @torch.no_grad()
@@ -190,6 +192,9 @@ class Policy:
         layout, device = self.layout, self.world.device
         cp_rank = parallel_state.get_context_parallel_rank()
         plan = packing.schedule(samples, layout.dp, self.options.micro_batch_tokens * layout.cp, self.shares_prompts)
+        segments = [segment for batches in plan for batch in batches for segment in batch]
+        passes = 1 if forward_only else 2 if self.adapters else 3  # frozen weights need no gradient of their own
+        self.flops += passes * forward_flops(self.source.architecture, samples, segments)
         mine = plan[parallel_state.get_data_parallel_rank()]
         multiple = layout.tp * (128 if self.options.fp8 else 1)  # FP8 scales blocks of 128 rows
 

@@ -10,9 +10,9 @@ import pickle
 import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -54,7 +54,11 @@ def measure(model: Architecture, tp: int, folder: Path, repeats: int) -> None:
     flat = {f"{kind}.{box}": view for kind, parts in state.items() for box, view in parts.items()}
     saver, plain, waits = Saver(world, state, model.tensors), [], []
 
-    def slowest(action: Any) -> float:
+    def save() -> None:
+        saver.snapshot()
+        saver.write(folder / "ours", {})
+
+    def slowest(action: Callable[[], object]) -> float:
         world.gather(None)
         started = time.perf_counter()
         action()
@@ -62,7 +66,7 @@ def measure(model: Architecture, tp: int, folder: Path, repeats: int) -> None:
 
     for _ in range(repeats):
         plain.append(slowest(lambda: dcp.save(flat, checkpoint_id=folder / "plain", process_group=world.host_group)))
-        waits.append(slowest(lambda: (saver.snapshot(), saver.write(folder / "ours", {}))))
+        waits.append(slowest(save))
         saver.wait()
         if world.rank == 0:
             busiest = max(file.stat().st_size for file in (folder / "ours").glob("*.distcp"))

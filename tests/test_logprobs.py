@@ -1,5 +1,9 @@
 """token_logprobs against plain log_softmax."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -57,6 +61,25 @@ def sharded():
 
 def test_over_vocabulary_shards():
     on_ranks(3, sharded)
+
+
+TRITON = """
+import importlib, torch, test_logprobs
+from megatron_bridge import logprobs
+logprobs._tile_kernels = lambda device: importlib.import_module("megatron_bridge.logprobs_triton")
+logprobs.TILE["cpu"] = (8, 48)
+hidden, weight, targets = test_logprobs.inputs(11, 110, 101)
+outputs = lambda: (
+    logprobs.token_logprobs_and_entropy(hidden, weight, targets, temperature=0.7, vocab_size=101),
+    test_logprobs.plain(hidden, weight, targets, 0.7, 101),
+)
+test_logprobs.assert_close(*(test_logprobs.with_gradients(x, hidden, weight) for x in outputs()))
+test_logprobs.assert_close(*(torch.autograd.grad(x[0].sum(), [hidden, weight]) for x in outputs()))
+"""
+
+
+def test_triton_kernels_in_the_interpreter():
+    subprocess.run([sys.executable, "-c", TRITON], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
 def test_logits_never_exist_whole():

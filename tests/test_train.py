@@ -50,6 +50,23 @@ def test_what_a_run_leaves_and_prints(baseline):
     assert "INFO" not in baseline.printed and "INFO" in (run / "logs" / "rank_0.log").read_text()
 
 
+def test_flops_are_those_that_torch_counts(baseline):
+    """For one sample that shares nothing. Attention is added by hand: 3 layers, 4 heads of 32, the causal half."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from megatron_bridge.flops import forward_flops
+    from megatron_bridge.packing import Sample, Segment
+    from megatron_bridge.source import Source
+
+    model, folder = tiny.load(baseline.settings["model"]), str(baseline.settings["model"])
+    model.set_attn_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, 20, dtype=torch.long), logits_to_keep=6)
+    counted = counter.get_flop_counts()["Global"][torch.ops.aten.mm] + 3 * 4 * 4 * 32 * (20 * 21 // 2)
+    assert forward_flops(Source.open(folder).architecture, [Sample([0] * 15, [0] * 6)], [Segment((0,), 20)]) == counted
+    assert all(0 < mfu < 1 for mfu in runs.metrics(baseline.folder, "speed/mfu"))
+
+
 def test_four_steps_are_those_of_plain_adam(baseline):
     model = tiny.load(baseline.settings["model"])
     adam = torch.optim.Adam(model.parameters(), lr=runs.SMALL["lr"])
@@ -216,7 +233,7 @@ def test_every_released_format_resumes(kept, tmp_path):
     argv = [
         "--config",
         run / "config.yaml",
-        *runs.flags(model=kept / "model", rollouts=kept / "rollouts", output=run, steps=2),
+        *runs.flags(model=kept / "model", rollouts=kept / "rollouts", output=run, steps=2, ep=1),
     ]
     assert "Resuming after step 1" in runs.succeeded(runs.start("train", argv))
     assert runs.update_error(run, kept / "after_step_2", kept / "model") < 1e-3

@@ -38,5 +38,6 @@ class Parts:
 
 def parts_of(objective: config.Objective, sampling: config.Sampling) -> Parts:
     given = {key: value for key, value in objective if value is not None and key in Parts.__dataclass_fields__}
-    # The trainer's softmax is over all tokens, so against a truncated sampler the weight would only be a bias.
-    return Parts(**PRESETS[objective.loss] | given | ({"correction": "none"} if sampling.truncates else {}))
+    if sampling.truncates:  # the trainer's softmax is over all tokens, so the weight would only be a bias
+        given["correction"] = "none"
+    return Parts(**PRESETS[objective.loss] | given)

@@ -69,7 +69,7 @@ class RewardPool:
         return [self._outcomes(worker, reward, request.only(i))[0] for i in range(len(request.completions))]
 
     def _combine(self, outcomes: tuple[Outcome, ...]) -> Score:
-        total, parts = 0.0, {}
+        total, parts = 0.0, dict[str, float]()
         for name, weight, outcome in zip(self.names, self.weights, outcomes, strict=True):
             if isinstance(outcome, str):
                 return Score(None, {}, f"The reward {name} failed. {outcome}")

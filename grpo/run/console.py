@@ -66,6 +66,7 @@ class Console(logging.Handler):
             self.rich.print(f"{name}  {values}  {figures['time/step']:.1f} s{self.advance(step)}")
         if "eval/reward" in figures:
             self.rich.print(f"{name}  held-out reward {figures['eval/reward']:.3f}", style="bold")
+            self.last = self.last if self.recent else time.monotonic()  # the first evaluation is no step's
 
     def close(self) -> None:
         if self.bar.live.is_started:

@@ -16,6 +16,7 @@ from grpo.run.profile import Profile
 from grpo.run.progress import Progress
 from grpo.run.stop import Stop, StoppedError
 from megatron_bridge.errors import UserError
+from megatron_bridge.flops import peak_flops
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Record:
         self.metrics = Metrics(folder.path, progress.step, settings) if self.world.rank == 0 else None
         self.health = Health(None if settings.sampling.truncates else settings.run.max_gap)
         self.profile = Profile(folder.path / "profile", self.world.rank, settings.run.profile)
+        self.peak_flops = peak_flops(self.world.device)
         self.started = time.monotonic()
         console.start(progress.step, self.last)
 
@@ -80,6 +82,7 @@ class Record:
         tokens = sum(len(rollout.prompt_ids) + len(rollout.completion_ids) for rollout in rollouts)
         figures["speed/tokens_per_second"] = tokens / seconds
         figures["speed/tokens_per_second_per_device"] = tokens / seconds / self.world.size
+        figures["speed/mfu"] = figures["train/flops"] / (figures["time/train"] * self.world.size * self.peak_flops)
         if self.metrics:
             self.metrics.record(step, figures, rollouts)
         self.console.step(step, figures)

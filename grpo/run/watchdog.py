@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -65,7 +65,7 @@ def _calls() -> dict[str, int]:
     """How many collectives this rank has entered, in each of its groups."""
     groups = dist.distributed_c10d._world.pg_group_ranks
     return {
-        f"{group.group_name} {list(ranks)}": group._get_sequence_number_for_group()
+        f"{group.group_name} {list(ranks)}": cast(Any, group)._get_sequence_number_for_group()
         for group, ranks in list(groups.items())
         if isinstance(group, dist.ProcessGroup)  # the others are those that this rank is not in
     }
@@ -87,11 +87,8 @@ def describe_stall(reports: dict[int, dict[str, Any]], size: int) -> str:
         f"Late ranks: {', '.join(map(str, late))}. If the phase is just slow, raise --stall-timeout."
     ]
     for rank in late[:4]:
-        report = reports.get(rank)
-        where = (
-            f"on {report['host']}, in '{report['phase']}':\n{report['stack'].rstrip()}"
-            if report
-            else "does not answer."
-        )
-        lines.append(f"Rank {rank} {where}")
+        if found := reports.get(rank):
+            lines.append(f"Rank {rank} on {found['host']}, in '{found['phase']}':\n{found['stack'].rstrip()}")
+        else:
+            lines.append(f"Rank {rank} does not answer.")
     return "\n".join(lines)

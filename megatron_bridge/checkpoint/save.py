@@ -36,7 +36,7 @@ class Report(NamedTuple):
     """All that a rank tells rank 0 about a save."""
 
     files: dict[str, tuple[int, int]]
-    index: Index | None = None  # None if it is as in the last save, which it is from the second on
+    rectangles: Index | None = None  # None if it is as in the last save, which it is from the second on
     error: str | None = None
 
 
@@ -104,7 +104,7 @@ class Coordinator:
 
     def finish(self, partial: Path, folder: Path, reports: list[Report], info: dict[str, Any]) -> str | None:
         """Returns what went wrong, if anything did."""
-        if changed := {rank: report.index for rank, report in enumerate(reports) if report.index is not None}:
+        if changed := {rank: report.rectangles for rank, report in enumerate(reports) if report.rectangles is not None}:
             self.indices |= changed
             self.metadata, self.entry = pickle.dumps(self._merge()), None
         failure = next((report.error for report in reports if report.error), None)

@@ -44,13 +44,10 @@ class PackedAttention(torch.nn.Module):
         queries, keys = context.batch.span_queries, context.batch.span_keys
         outputs = []
         for span in zip(q.split(queries), k.split(keys), v.split(keys), strict=True):
-            square = len(span[0]) == len(span[1])
+            query, key, value = (x.transpose(0, 1)[None] for x in span)
+            mask = None if len(span[0]) == len(span[1]) else causal_lower_right(len(span[0]), len(span[1]))
             output = scaled_dot_product_attention(
-                *(x.transpose(0, 1)[None] for x in span),
-                attn_mask=None if square else causal_lower_right(len(span[0]), len(span[1])),
-                is_causal=square,
-                scale=self.scale,
-                enable_gqa=True,
+                query, key, value, mask, is_causal=mask is None, scale=self.scale, enable_gqa=True
             )
             outputs.append(output[0].transpose(0, 1))
         return torch.cat(outputs)

@@ -22,8 +22,10 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A causal depthwise convolution and SiLU: [tokens, channels], with a [channels, kernel] weight."""
     kernel = weight.shape[1]
     padded = functional.pad(x, (0, 0, kernel - 1, 0))
-    y = sum((padded[i : i + len(x)] * weight[:, i].float() for i in range(kernel)), 0 if bias is None else bias)
-    return functional.silu(y).to(x.dtype)
+    y = padded[: len(x)] * weight[:, 0].float()
+    for i in range(1, kernel):
+        y = y + padded[i : i + len(x)] * weight[:, i].float()
+    return functional.silu(y if bias is None else y + bias).to(x.dtype)
 
 
 def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor, **_: Any) -> tuple[Tensor, None]:

@@ -23,6 +23,7 @@ class _Replay(NamedTuple):
 class Router(TopKRouter):
     """Replayed experts still get their weights from this router's scores, so it learns as usual."""
 
+    router_replay: _Replay | None
     index: int  # among the whole model's expert layers
 
     def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -37,7 +37,8 @@ def _completed(source: Source, trained: Named, trained_in: torch.dtype | None) -
             dtype = torch.float32
         tensor = tensor.to("cpu", dtype, copy=True)
         yield name, tensor
-        if name == model.embedding and model.tied and rest.pop(HEAD, None):
+        if name == model.embedding and model.tied and HEAD in rest:
+            del rest[HEAD]
             yield HEAD, tensor.clone()
     yield from ((name, read(source, name)) for name in rest)
 
@@ -65,7 +66,7 @@ def write_tensors(folder: Path, tensors: Named, file_bytes: int = FILE_BYTES) ->
     if len(files) == 1:
         (folder / "0.part").rename(folder / "model.safetensors")
         return
-    where = {}
+    where: dict[str, str] = {}
     for i, names in enumerate(files):
         file = (folder / f"{i}.part").rename(folder / f"model-{i + 1:05}-of-{len(files):05}.safetensors")
         where |= dict.fromkeys(names, file.name)

@@ -53,23 +53,23 @@ def _open_cpu(path: str, size: int, device: torch.device) -> Tensor:
 def share(world: World, size: int) -> dict[int, Tensor] | None:
     """The buffers of this node's ranks, by rank. None on every rank if any was denied."""
     make, open_ = (_make_cuda, _open_cuda) if world.device.type == "cuda" else (_make_cpu, _open_cpu)
-    buffers, handle, failure = {}, None, None
+    buffers, handle, failure = {}, None, ""
     try:
         buffers[world.rank], handle = make(size, world.device)
     except (OSError, RuntimeError) as error:
-        failure = error
+        failure = repr(error)
     handles = world.gather_in_node((world.rank, handle))
     try:
         # A process can't open its own CUDA handle, and has no need to.
         buffers |= {rank: open_(h, size, world.device) for rank, h in handles if rank != world.rank and h is not None}
     except (OSError, RuntimeError) as error:
-        failure = error
-    failures = [text for text in world.gather(failure and str(failure)) if text is not None]
+        failure = repr(error)
+    failures = [text for text in world.gather(failure) if text]
     if failures:
         log.warning(
             "Ranks can't share memory (%s), so weights move by send and receive, which is slower. "
             "In a container, share the host's IPC namespace (docker run --ipc=host).",
-            failures[0].splitlines()[0],
+            failures[0][:200],
         )
         return None
     return buffers

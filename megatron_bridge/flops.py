@@ -1,0 +1,60 @@
+"""The arithmetic that a training pass needs, and what a device can do."""
+
+import functools
+import math
+import time
+from collections.abc import Sequence
+
+import torch
+
+from megatron_bridge.architecture import Architecture
+from megatron_bridge.blocks import Attention, Experts
+from megatron_bridge.packing import Sample, Segment
+
+# Dense bfloat16 TFLOPS, from NVIDIA's data sheets. The first name that is in the device's counts.
+PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "GB200": 2500,
+    "B200": 2250,
+}
+
+
+def forward_flops(model: Architecture, samples: Sequence[Sample], segments: Sequence[Segment]) -> int:
+    """Matrix products and attention. Padding, recomputation and the scans of recurrent layers don't count."""
+    per_token = per_pair = 0
+    for layer in model.layers:
+        matrices = [w for w in layer.weights if len(w.rows[0].row_shape) == 1]
+        used = layer.kind.top_k if isinstance(layer.kind, Experts) else 0
+        per_token += sum(2 * math.prod(w.shard_shape(1)) for w in matrices if w.expert is None or w.expert < used)
+        per_pair += 4 * layer.kind.heads * layer.kind.head_size if isinstance(layer.kind, Attention) else 0
+    total = 0
+    for segment in segments:
+        prompt, tails = (
+            len(samples[segment.samples[0]].prompt),
+            [len(samples[i].completion) - 1 for i in segment.samples],
+        )
+        pairs = prompt * (prompt + 1) // 2 + sum(tail * prompt + tail * (tail + 1) // 2 for tail in tails)
+        total += (
+            per_token * segment.tokens + per_pair * pairs + 2 * model.hidden * model.vocab * (sum(tails) + len(tails))
+        )
+    return total
+
+
+@functools.cache
+def peak_flops(device: torch.device) -> float:
+    """A known GPU's rated figure, and otherwise the best that a large matrix product reaches here."""
+    cuda = device.type == "cuda"
+    if rated := [peak for name, peak in PEAKS.items() if cuda and name in torch.cuda.get_device_name(device)]:
+        return rated[0] * 1e12
+    size, seconds = 8192 if cuda else 1024, []
+    matrix = torch.ones(size, size, device=device, dtype=torch.bfloat16 if cuda else torch.float32)
+    for _ in range(4):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
