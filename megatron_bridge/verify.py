@@ -1,7 +1,8 @@
 """Hold a policy against transformers. This is for checks only: transformers never trains."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -37,25 +38,32 @@ def reference(source: Source, samples: Sequence[Sample], weights: Sequence[float
     return torch.cat(logprobs), revert_weight_conversion(model, gradients)
 
 
-def relative_errors(
-    world: World, shapes: Mapping[str, Shape], parts: Parts, whole: Mapping[str, Tensor]
-) -> dict[str, float]:
-    """|ours - reference| / |reference| for each tensor, over every copy of it; infinite if a part is on no rank.
+def from_rank_0(world: World, shapes: Mapping[str, Shape], tensors: Mapping[str, Tensor]) -> Callable[[str], Tensor]:
+    """Gives every rank one of rank 0's tensors at a time."""
 
-    Only rank 0 needs the reference.
-    """
+    def fetch(name: str) -> Tensor:
+        tensor = tensors[name].contiguous() if world.rank == 0 else torch.empty(shapes[name])
+        dist.broadcast(tensor, 0, world.host_group)
+        return tensor
+
+    return fetch
+
+
+def relative_errors(
+    world: World, shapes: Mapping[str, Shape], parts: Parts, expected: Callable[[str], Tensor]
+) -> dict[str, float]:
+    """|ours - expected| / |expected| for each tensor, over every copy of it; infinite if a part is on no rank."""
     by_tensor = defaultdict(list)
     for box in parts:
         by_tensor[box.tensor].append(box)
-    errors = {}
-    for name, shape in shapes.items():
-        expected = whole[name].float().contiguous() if world.rank == 0 else torch.empty(shape)
-        dist.broadcast(expected, 0, world.host_group)
-        sums = torch.zeros(3, dtype=torch.float64)
+    sums = torch.zeros(len(shapes), 3, dtype=torch.float64)
+    for name, row in zip(shapes, sums, strict=True):
+        whole = expected(name)
         for box in by_tensor[name]:
-            part = expected[box.slices]
-            sums += sums.new_tensor([(parts[box].cpu() - part).norm() ** 2, part.norm() ** 2, box.numel])
-        dist.all_reduce(sums, group=world.host_group)
-        error, size, elements = sums.tolist()
-        errors[name] = (error / max(size, 1e-30)) ** 0.5 if elements >= expected.numel() else float("inf")
-    return errors
+            part = whole[box.slices]
+            row += row.new_tensor([(parts[box].cpu() - part).norm() ** 2, part.norm() ** 2, box.numel])
+    dist.all_reduce(sums, group=world.host_group)
+    return {
+        name: (error / max(size, 1e-30)) ** 0.5 if elements >= math.prod(shapes[name]) else math.inf
+        for name, (error, size, elements) in zip(shapes, sums.tolist(), strict=True)
+    }

@@ -1,6 +1,7 @@
 """Kills, signals, stalls, full disks and damaged files: the run is never lost, and never hangs in silence."""
 
 import functools
+import gzip
 import os
 import random
 import resource
@@ -9,12 +10,14 @@ import signal
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import runs
+from grpo.rollout.turns import Turns
 from grpo.run.health import Health
-from ranks import ROOT
+from ranks import ROOT, on_ranks
 
 TWO = dict(tp=2, steps=6, save_every=1, eval_every=3, eval_rows=4)
 
@@ -286,3 +289,49 @@ def test_health_warnings(name, values, warning, caplog):
     for step, value in enumerate(values, 1):
         health.check(step, {name: value})
     assert warning in caplog.text if warning else not caplog.text
+
+
+def test_memory_left_after_sleep_is_watched(caplog):
+    turns = SimpleNamespace(left_after_sleep=[], world=SimpleNamespace(gather=lambda value: [0, value]))
+    for left in (2, 4, 4.5, 4, 12, 12):
+        Turns._watch(turns, left)
+    assert caplog.messages == ["Device memory left after the engine sleeps has grown from 4.0 to 12.0 GiB."]
+
+
+def save_twice(source, folder):
+    """The bytes that this rank sent to rank 0 in each save, and whether any group but the saver's own was used."""
+    import pickle
+
+    from grpo.config import Settings
+    from grpo.run.watchdog import _calls
+    from grpo.trainer import build_trainer
+    from megatron_bridge.checkpoint.save import Saver
+    from megatron_bridge.layout import Layout
+    from megatron_bridge.source import Source
+    from megatron_bridge.world import World
+
+    world, sent = World.join(), []
+    optimizer = build_trainer(Settings(), Source.open(str(source)), world, Layout(world.size))
+    before = _calls()
+    saver = Saver(world, optimizer.state(copies=False), optimizer.policy.table.tensors)
+    write = saver.shares.write
+    saver.shares.write = lambda partial: sent.append(write(partial)) or sent[-1]
+    for name in ("first", "second"):
+        saver.snapshot()
+        saver.write(folder / name, {})
+    saver.wait()
+    return [len(pickle.dumps(report)) for report in sent], before.items() <= _calls().items()
+
+
+def test_ranks_share_a_save_and_tell_rank_0_next_to_nothing(models, tmp_path):
+    for (first, second), groups_untouched in on_ranks(4, save_twice, models("qwen3_moe"), tmp_path):
+        assert second < 150 < first and groups_untouched
+    sizes = [file.stat().st_size for file in (tmp_path / "second").glob("*.distcp")]
+    assert len(sizes) == 4 and max(sizes) < 1.1 * min(sizes)
+    assert runs.contents(tmp_path / "first") == runs.contents(tmp_path / "second")
+
+
+def test_profile(baseline, tmp_path):
+    runs.train(model=baseline.settings["model"], rollouts=baseline.folder, output=tmp_path, steps=2, profile=1)
+    assert b"_FusedHead" in gzip.decompress((tmp_path / "profile" / "trace_rank_0.json.gz").read_bytes())
+    assert " KiB in " in (tmp_path / "profile" / "growth_rank_0.txt").read_text()

@@ -10,7 +10,7 @@ import torch
 
 import reference
 import tiny
-from layouts import CASES
+from layouts import CASES, MOE
 from ranks import on_ranks
 
 TOLERANCE = 1e-4
@@ -29,6 +29,7 @@ def measure(jobs, records_file):
     from grpo.config import Settings
     from grpo.rollout.records import read_rollouts
     from grpo.update import Learner
+    from megatron_bridge import policy as policies
     from megatron_bridge.layout import Layout, check_layout
     from megatron_bridge.optimizer import Optimizer
     from megatron_bridge.options import Adam, Options
@@ -39,6 +40,9 @@ def measure(jobs, records_file):
     from megatron_bridge.world import World
 
     world, results = World.join(), {}
+    # Making a layout's process groups takes longer than testing a family on it.
+    start = functools.lru_cache(1)(lambda layout, experts, start=policies.start_groups: start(layout, world, experts))
+    policies.start_groups = lambda layout, _, experts: start(layout, experts)
     for family, case, folder, expected_file in jobs:
         print(family, case.name, flush=True)
         expected = torch.load(expected_file, weights_only=False)
@@ -57,7 +61,7 @@ def measure(jobs, records_file):
         learner = Learner(optimizer, Settings.of(settings))
         (batch,), distribution = learner.batches(rollouts)
         figures = learner.gradient(batch, distribution)
-        errors = relative_errors(world, source.architecture.tensors, optimizer.gradients(), expected["gradients"])
+        errors = relative_errors(world, source.architecture.tensors, optimizer.gradients(), expected["gradients"].get)
         errors["log-probs"] = (logprobs / expected["logprobs"] - 1).abs().max().item()
         errors["loss"] = abs(figures["loss"] / expected["loss"] - 1)
         errors["gradient norm"] = abs(optimizer.step(0.0) / expected["norm"] - 1)
@@ -89,6 +93,7 @@ def errors(models, tmp_path_factory, request):
     def launch(ranks):
         chosen = [(params["family"], params["case"]) for params in selected if params["case"].ranks == ranks]
         jobs = [(family, case, models(family), expected(family, case.replay)) for family, case in chosen]
+        jobs.sort(key=lambda job: (CASES.index(job[1]), job[0] in MOE))
         try:
             return on_ranks(ranks, measure, jobs, scratch / "records.jsonl")
         except AssertionError as failure:  # returned, so that the launch is not repeated for each of its cases

@@ -163,7 +163,7 @@ def two_updates(folder, file, expected_file):
             learner.gradient(first, distribution)
             learner.optimizer.step(ADAM["lr"])
             clipped = learner.gradient(second, distribution)["clipped"]
-            errors = relative_errors(world, source.architecture.tensors, learner.optimizer.gradients(), expected)
+            errors = relative_errors(world, source.architecture.tensors, learner.optimizer.gradients(), expected.get)
             results[name, cp, tokens] = max(errors.values()), clipped
     return results
 

@@ -184,3 +184,24 @@ def test_a_verl_job_with_dynamic_sampling_and_named_evaluations(models, tmp_path
 
 def offline_wandb():
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+
+def watch_routers():
+    from megatron_bridge.layers.router import Router
+
+    keep_what_the_engine_gets()
+    routing = Router.routing
+
+    def in_float32(router, logits, **kwargs):
+        assert logits.dtype == torch.float32
+        return routing(router, logits, **kwargs)
+
+    Router.routing = in_float32
+
+
+def test_in_bfloat16_routers_work_in_float32_and_engine_and_export_agree(models, tmp_path):
+    source = models("qwen3_5_moe", dtype=torch.bfloat16)
+    runs.train(model=source, output=tmp_path, steps=2, dtype="bfloat16", offload=True, before=watch_routers)
+    sent, exported = torch.load(source.parent / f"{source.name}-0.pt"), runs.tensors(tmp_path / "hf")
+    runs.assert_identical(sent, {name: exported[name] for name in sent})
+    assert {name.rpartition(".")[2] for name in sent if sent[name].dtype == torch.float32} == {"A_log"}

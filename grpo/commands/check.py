@@ -66,7 +66,9 @@ def _check(flags: dict[str, Any], output: Output, console: Console) -> None:
     optimizer = build_trainer(settings, source, world, layout)
     expected, logprobs = world.broadcast(expected), torch.cat(optimizer.policy.logprobs(samples, Distribution()))
     optimizer.policy.backward(samples, loss, Distribution())
-    errors = verify.relative_errors(world, model.tensors, optimizer.gradients(), gradients)
+    errors = verify.relative_errors(
+        world, model.tensors, optimizer.gradients(), verify.from_rank_0(world, model.tensors, gradients)
+    )
 
     assert expected is not None
     worst = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf))
