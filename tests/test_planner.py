@@ -92,9 +92,9 @@ class Case(NamedTuple):
 
 
 def batch_of(samples, options, layout, skew=1):
-    """The sizes of the first micro-batch, as the trainer packs it."""
+    """The sizes of the first micro-batch, as the trainer packs it for the last CP rank, which has the most to mask."""
     segments = packing.schedule(samples, layout.dp, options.micro_batch_tokens * layout.cp, options.share_prompts)[0][0]
-    packed = packing.pack(samples, segments, layout.tp, 0, layout.cp)
+    packed = packing.pack(samples, segments, layout.tp, layout.cp - 1, layout.cp)
     keys = 0 if packed.key_rows is None else len(packed.key_rows)
     masked = sum(q * k for q, k in zip(packed.span_queries, packed.span_keys, strict=True) if q != k)
     return Batch(len(packed.tokens), len(packed.rows), keys, masked, len(packed.sequences), skew)
@@ -218,7 +218,7 @@ def test_each_ranks_parameters_are_exact_and_its_peak_is_within_a_tenth(models, 
     for case in cases:
         for number, stage in enumerate(planned(case, folders[case])):
             ranks = [results[case] for results in by_rank if results[case].stage == number]
-            assert {rank.parameters for rank in ranks} == {stage.state.count}, case
+            assert {rank.parameters for rank in ranks} == {stage.state.numel}, case
             peak, name = max(rank.peak for rank in ranks), f"{case}, stage {number}"
             errors[name] = stage.peak / peak - 1
             print(f"{errors[name]:+.1%} of {peak / 2**20:5.1f} MiB, {sum(stage.state[:3]) / peak:.0%} state: {name}")
@@ -251,7 +251,7 @@ def test_the_planners_copies_of_the_kernels_sizes_are_current():
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_parameter_counts_are_exact(name):
     model = architecture_of(Config(CONFIGS[name]))
-    assert model.parameters == Trainer(model, Options(), Kernels()).states(Layout())[0].count == PARAMETERS[name]
+    assert model.parameters == Trainer(model, Options(), Kernels()).states(Layout())[0].numel == PARAMETERS[name]
 
 
 @pytest.mark.parametrize(("tp", "pp", "measured"), [(4, 1, 20_663_519_232), (1, 4, 24_808_996_864)])

@@ -15,7 +15,7 @@ NAMES = {
     "host_copies": "snapshot and KL reference",
     "reserve": "reserve",
 }
-_STATE = "raise --tp, --pp or --ep, use more nodes, or train adapters with --lora-rank"
+_STATE = "use more nodes, raise --tp, --pp or --ep, or train adapters with --lora-rank"
 _ACTIVATIONS = "lower --micro-batch-tokens or --max-new-tokens, or use --recompute full, or raise --cp or --tp"
 _ENGINE = "raise --rollout-tp, or use --rollout-fp8"
 REMEDIES = {

@@ -35,7 +35,7 @@ def layer_cost(kind: Kind, p: Pass) -> Cost:
 
 
 def _attention(a: Attention, p: Pass) -> Cost:
-    batch, fused = p.batch, p.kernels.transformer_engine
+    batch, fused = p.batch, p.kernels.transformer_engine and p.size != 4  # no fused kernel takes float32
     width, kv_heads = a.heads * a.head_size / p.tp, max(a.kv_heads / p.tp, 1)
     columns = (a.heads * (1 + a.gated) + 2 * a.kv_heads) * a.head_size / p.tp
     q, k = p.rows_of(width), p.rows_of(kv_heads * a.head_size)

@@ -1,7 +1,6 @@
 """One layout's plan: the worst rank's bytes in each phase, and the sizes that a run takes from it."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,7 +8,8 @@ from grpo.config import Settings
 from grpo.options import policy_options
 from grpo.planner.cost import Batch, Kernels
 from grpo.planner.engine import BUCKET_BYTES, Serving, serving
-from grpo.planner.training import Stage, Trainer, fullest_batch
+from grpo.planner.state import State
+from grpo.planner.training import Trainer, fullest_batch
 from megatron_bridge.architecture import Architecture
 from megatron_bridge.layout import Layout
 
@@ -19,7 +19,7 @@ LEAST_TOKENS = 256
 PROCESS_BYTES = {False: GIB * 3 // 4, True: 6 * GIB}  # host memory of a rank's interpreter and libraries
 # On a GPU, what is not a tensor: the CUDA context, NCCL's buffers, CUDA graphs and workspaces; and fragmentation.
 RESERVE_BYTES, RESERVE_SHARE = 4 * GIB, 0.05
-CACHE_SHARE = 0.9  # of the room beside the engine, whose own working memory is only estimated
+FILL = 0.9  # of the room, at most, for sizes that are free to choose: the plan's estimates may be a little low
 
 Parts = dict[str, int]  # bytes
 
@@ -86,6 +86,22 @@ class Plan:
         return self.fits_device and sum(self.host.values()) <= (self.hardware.host_memory or math.inf)
 
 
+class _Around(NamedTuple):
+    """All of a plan that does not depend on the micro-batch."""
+
+    phases: dict[str, dict[str, float]]
+    host: Parts
+    cache: int
+
+
+def _resting(state: State) -> dict[str, float]:
+    return {"parameters": state.parameters, "gradients": state.gradients, "optimizer": state.optimizer}
+
+
+def _whole(parts: dict[str, float]) -> Parts:
+    return {part: int(size) for part, size in parts.items() if size}
+
+
 class Planner:
     def __init__(self, settings: Settings, model: Architecture, hardware: Hardware) -> None:
         """The settings' lengths and dtype must be resolved. Their layout flags are not used."""
@@ -109,7 +125,7 @@ class Planner:
     def staging(self, ranks: int) -> int:
         return 2 * BUCKET_BYTES[self.hardware.cuda] * (ranks > 1)
 
-    def cache_bytes(self, tp: int, ranks: int, beside: float = 0, share: float = CACHE_SHARE) -> int:
+    def cache_bytes(self, tp: int, ranks: int, beside: float = 0, share: float = FILL) -> int:
         """As much as the sequences can fill, or `share` of the room. A CPU's is small, whatever the room."""
         engine, hardware = self.serving(tp, ranks), self.hardware
         taken = hardware.reserve + self.staging(ranks) + engine.weights + engine.activations + beside
@@ -130,71 +146,77 @@ class Planner:
             counts.append(max(counts[-1] // 2, least))
         return [max(count, least) for count in counts] if self.hardware.cuda else counts
 
-    def _worst(self, choice: Choice, tokens: int) -> Stage:
-        stages = self.trainer.stages(choice.layout, choice.recompute, self._batch(tokens, choice.layout))
-        return max(stages, key=lambda stage: stage.peak)
-
-    def least_training(self, layout: Layout, recompute: str) -> float:
-        """A quick lower bound on the plan's peak."""
-        return self.hardware.reserve + self._worst(Choice(layout, recompute, 1), self._token_counts(layout)[-1]).peak
-
-    def plan(self, choice: Choice) -> Plan:
-        """With the largest micro-batch that fits, or the smallest if none does."""
-        plans = []
-        for plan in self._plans(choice):
-            if plan.fits_device:
-                return plan
-            plans.append(plan)
-        return plans[-1]
-
-    def _plans(self, choice: Choice) -> Iterator[Plan]:
-        layout, hardware = choice.layout, self.hardware
-        engine, states = self.serving(choice.rollout_tp, layout.ranks), self.trainer.states(layout)
-        state = max(states, key=lambda s: s.parameters + s.gradients + s.optimizer)
-        resting = {"parameters": state.parameters, "gradients": state.gradients, "optimizer": state.optimizer}
+    def _around_training(self, layout: Layout, rollout_tp: int) -> _Around:
+        hardware, engine = self.hardware, self.serving(rollout_tp, layout.ranks)
+        states = self.trainer.states(layout)
+        resting = _resting(max(states, key=lambda s: s.parameters + s.gradients + s.optimizer))
+        parameters = max(s.parameters for s in states)
         always: dict[str, float] = {"staging": self.staging(layout.ranks) * self.samples, "reserve": hardware.reserve}
         host = {
             "offloaded": max(s.parameters + s.optimizer for s in states) * self.offloads,
             "snapshot": max(s.saved for s in states),  # a stop saves even with --save-every 0
-            "reference": max(s.parameters for s in states) * (self.options.keep_reference and not self.options.lora),
+            "reference": parameters * (self.options.keep_reference and not self.options.lora),
+            "processes": PROCESS_BYTES[True],
         }
-        if hardware.cuda:
-            host["processes"] = PROCESS_BYTES[True]
-        else:  # the host is the device
+        if not hardware.cuda:  # the host is the device
             always["host_copies"], host = host["snapshot"] + host["reference"], {}
 
-        # Unless the two take turns, the cache and the activations share what is left.
-        apart = self.offloads and hardware.cuda
-        cache = self.cache_bytes(choice.rollout_tp, layout.ranks, *(() if apart else (sum(resting.values()), 0.5)))
-        awake = {"engine_weights": engine.weights, "cache": cache}
-        idle_engine, idle_trainer = ({}, {}) if apart else (awake, resting)
-        phases: dict[str, dict[str, float]] = {}
+        if self.offloads and hardware.cuda:
+            cache = self.cache_bytes(rollout_tp, layout.ranks)
+            idle_engine, idle_trainer = dict[str, float](), dict[str, float]()
+        else:  # the cache and the activations share what is left
+            cache = self.cache_bytes(rollout_tp, layout.ranks, sum(resting.values()), 0.5)
+            idle_engine, idle_trainer = {"engine_weights": engine.weights, "cache": cache}, resting
+        phases = {}
         if self.samples:
-            phases["generate"] = idle_trainer | awake | {"activations": engine.activations} | always
-            swapping = {"parameters": max(s.parameters for s in states), "engine_weights": engine.weights}
-            phases["swap"] = swapping | idle_trainer | idle_engine | always
+            awake = idle_trainer | always | {"engine_weights": engine.weights}
+            phases["generate"] = awake | {"cache": cache, "activations": engine.activations}
+            phases["swap"] = awake | idle_engine | {"parameters": parameters}
             phases["swap"]["staging"] += engine.reloading
+        phases["train"] = resting | idle_engine | always
         # The export passes through rank 0, one float32 tensor at a time.
         exporting = self.staging(layout.ranks) + 4 * self.model.vocab * self.model.hidden * (not self.options.lora)
-        saving = resting | idle_engine | always | {"staging": always["staging"] + exporting}
+        phases["save"] = phases["train"] | {"staging": always["staging"] + exporting}
+        ranks = min(hardware.ranks_per_node, layout.ranks)
+        return _Around(phases, _whole({part: size * ranks for part, size in host.items()}), cache)
 
+    def _training(self, choice: Choice, tokens: int, around: _Around) -> dict[str, float]:
+        stages = self.trainer.stages(choice.layout, choice.recompute, self._batch(tokens, choice.layout))
+        worst = max(stages, key=lambda stage: stage.peak)
+        passing = {part: getattr(worst, part) for part in ("activations", "logprob_tiles", "moe_dispatch")}
+        return around.phases["train"] | _resting(worst.state) | passing
+
+    def peak_at_rest(self, layout: Layout, rollout_tp: int) -> float:
+        """A quick lower bound on the plan's peak, without activations. The host counts too, scaled to the device."""
+        around, hardware = self._around_training(layout, rollout_tp), self.hardware
+        host = sum(around.host.values()) / (hardware.host_memory or math.inf) * hardware.memory
+        return max(host, *(sum(parts.values()) for parts in around.phases.values()))
+
+    def least_training(self, choice: Choice) -> float:
+        around = self._around_training(choice.layout, choice.rollout_tp)
+        return sum(self._training(choice, self._token_counts(choice.layout)[-1], around).values())
+
+    def plan(self, choice: Choice) -> Plan:
+        """With the largest micro-batch that leaves some room, or else the smallest."""
+        layout, engine = choice.layout, self.serving(choice.rollout_tp, choice.layout.ranks)
+        around = self._around_training(layout, choice.rollout_tp)
         for tokens in self._token_counts(layout):
-            stage, batch = self._worst(choice, tokens), self._batch(tokens, layout)
-            training = {part: getattr(stage.state, part) for part in resting}
-            training |= {part: getattr(stage, part) for part in ("activations", "logprob_tiles", "moe_dispatch")}
-            every = phases | {"train": training | idle_engine | always, "save": saving}
-            yield Plan(
-                choice,
-                hardware,
-                micro_batch_tokens=tokens,
-                rows=batch.rows,
-                cache_bytes=cache,
-                cached_sequences=min(cache // engine.sequence, engine.sequences),
-                rank_parameters=max(s.count for s in states),
-                logprob_bytes=int(self.trainer.logprob_pass(layout, batch)),
-                phases={name: {part: int(n) for part, n in parts.items() if n} for name, parts in every.items()},
-                host={part: int(n * min(hardware.ranks_per_node, layout.ranks)) for part, n in host.items() if n},
-            )
+            training = self._training(choice, tokens, around)
+            if sum(training.values()) <= FILL * self.hardware.memory:
+                break
+        batch = self._batch(tokens, layout)
+        return Plan(
+            choice,
+            self.hardware,
+            micro_batch_tokens=tokens,
+            rows=batch.rows,
+            cache_bytes=around.cache,
+            cached_sequences=min(around.cache // engine.sequence, engine.sequences),
+            rank_parameters=max(state.numel for state in self.trainer.states(layout)),
+            logprob_bytes=int(self.trainer.logprob_pass(layout, batch)),
+            phases={name: _whole(parts) for name, parts in (around.phases | {"train": training}).items()},
+            host=around.host,
+        )
 
     def changed(self, **values: object) -> "Planner":
         return Planner(self.settings.changed(**values), self.model, self.hardware)

@@ -1,5 +1,6 @@
 """The layouts that fit, best first."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -79,32 +80,34 @@ class Search:
             return []
         modes = [self.given["recompute"]] if "recompute" in self.given else list(RECOMPUTE)
 
-        def resting(layout: Layout) -> float:
-            states = planner.trainer.states(layout)
-            return planner.hardware.reserve + max(s.parameters + s.gradients + s.optimizer for s in states)
+        # The engine size with which the least must be on the device, whatever the layout.
+        lightest = min(sizes, key=lambda size: planner.serving(size, ranks).weights)
+
+        @functools.cache
+        def at_rest(layout: Layout) -> float:
+            return planner.peak_at_rest(layout, lightest)
+
+        @functools.cache
+        def least(layout: Layout, mode: str) -> float:
+            return max(at_rest(layout), planner.least_training(Choice(layout, mode, lightest)))
 
         candidates = [(layout, mode) for layout in layouts for mode in modes]
         candidates.sort(key=lambda candidate: sum(overheads(candidate[0], candidate[1], self.per_node).values()))
         found: dict[Layout, Plan] = {}
-        for layout, mode in candidates if self._engine_fits(sizes, ranks) else ():
-            if layout in found or resting(layout) > memory or planner.least_training(layout, mode) > memory:
+        for layout, mode in candidates:
+            if layout in found or at_rest(layout) > memory or least(layout, modes[-1]) > memory:
                 continue
-            if (plan := self._with_engine(layout, mode, sizes)).fits:
+            if least(layout, mode) <= memory and (plan := self._with_engine(layout, mode, sizes)).fits:
                 found[layout] = plan
             if len(found) == count:
                 break
         if found:
             return list(found.values())
-        smallest = sorted(layouts, key=resting)[:64]
-        return [self._with_engine(min(smallest, key=lambda x: planner.least_training(x, modes[-1])), modes[-1], sizes)]
-
-    def _engine_fits(self, sizes: list[int], ranks: int) -> bool:
-        hardware, engines = self.planner.hardware, (self.planner.serving(size, ranks) for size in sizes)
-        least = min(e.weights + max(e.activations + e.least_cache, e.reloading) for e in engines)
-        return least + hardware.reserve <= hardware.memory
+        smallest = min(sorted(layouts, key=at_rest)[:32], key=lambda layout: least(layout, modes[-1]))
+        return [self._with_engine(smallest, modes[-1], sizes)]
 
     def on_fewest_nodes(self) -> list[Plan]:
-        """Doubles the nodes until something fits, and then tries every smaller number."""
+        """Doubles the nodes until something fits, and then tries the smaller numbers: above 8, multiples of 4."""
         tried: dict[int, list[Plan]] = {}
 
         def fits(nodes: int) -> bool:
@@ -116,5 +119,6 @@ class Search:
         unit = math.lcm(fixed.fewest_ranks, self.given.get("rollout_tp", 1), self.per_node) // self.per_node
         doubled = [unit << i for i in range(MOST_NODES.bit_length()) if unit << i <= max(MOST_NODES, unit)]
         if enough := next(filter(fits, doubled), None):
-            return tried[next(filter(fits, range(unit, enough + 1, unit)))]
+            fewer = (n for n in range(unit, enough, unit) if n <= 8 or (n % 4 == 0 and 2 * n > enough))
+            return tried[next(filter(fits, fewer), enough)]
         return min(filter(None, tried.values()), key=lambda plans: plans[0].peak, default=[])

@@ -30,7 +30,7 @@ class State(NamedTuple):
     optimizer: float
     saved: float  # its share of a checkpoint
     update: float  # what the optimizer's step allocates
-    count: int  # of parameters, not bytes
+    numel: int  # parameters, not bytes
 
 
 def held(weights: Iterable[Weight], layout: Layout, options: Options, in_layer: bool = True) -> Counter[Held]:
