@@ -1,7 +1,6 @@
 """Everything that can be checked before a model is built or a file is written. Imports neither megatron nor vLLM."""
 
 import glob
-import importlib.util
 import math
 import os
 import shlex
@@ -10,63 +9,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from grpo.checks import check_engine, check_training
 from grpo.config import Settings
 from grpo.data.feed import PromptSet
 from grpo.data.prompts import Tokenizer
 from grpo.data.sets import Opened, named, open_data, prompt_sets
 from grpo.data.sources import Gaps
-from grpo.flags import flag
-from grpo.planner.admit import admitted, hardware_here
-from grpo.planner.plan import Choice, Hardware, Plan, Planner
+from grpo.machine import Machine, rollout_tp
+from grpo.planner.admit import admitted
+from grpo.planner.plan import Choice, Plan, Planner
 from grpo.rewards.pool import check_rewards
-from grpo.rollout.options import RESERVED, broken_engine_rules
 from grpo.rollout.replay import Replay
 from grpo.run.folder import Folder
-from grpo.run.stop import seconds_of
 from megatron_bridge.architecture import Architecture
-from megatron_bridge.blocks import Experts
-from megatron_bridge.checkpoint.format import MANIFEST
 from megatron_bridge.errors import UserError
 from megatron_bridge.families import architecture_of
 from megatron_bridge.families.config import Config
 from megatron_bridge.formats import check_quantizable
 from megatron_bridge.layout import AXES, Layout, broken_model_rules, check_layout
-from megatron_bridge.lora import factors_of
 from megatron_bridge.source import Source, read_config
 
 DEFAULT_TOKENS = 1024  # of a prompt, and of a completion
-
-
-@dataclass(frozen=True)
-class Machine:
-    ranks: int
-    ranks_per_node: int
-    gpus: int  # of this node
-    gpu_memory: int = 0  # bytes of the smallest
-
-    @staticmethod
-    def here() -> "Machine":
-        gpus, memory, local = 0, 0, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists():  # spares a CPU the wait for torch
-            import torch
-
-            gpus = torch.cuda.device_count()
-            used = range(min(gpus, local))
-            memory = min((torch.cuda.get_device_properties(i).total_memory for i in used), default=0)
-        machine = Machine(int(os.environ.get("WORLD_SIZE", 1)), local, gpus, memory)
-        if 0 < gpus < machine.ranks_per_node:
-            raise UserError(
-                f"This node has {gpus} GPUs and {machine.ranks_per_node} ranks. Use --nproc-per-node {gpus}."
-            )
-        return machine
-
-    @property
-    def cuda(self) -> bool:
-        return self.gpus > 0
-
-    @property
-    def hardware(self) -> Hardware:
-        return hardware_here(self.ranks_per_node, self.gpu_memory)
 
 
 @dataclass(frozen=True)
@@ -108,7 +71,7 @@ def prepare(settings: Settings, machine: Machine) -> Launch:
     model = architecture_of(Config(read_config(settings.model.model, settings.model.model_overrides)))
     settings = resolved(settings, model, machine)
     layout = layout_of(settings, model, machine)
-    _check_training(settings, model, machine)
+    check_training(settings, model, layout, machine)
     run = settings.run
     if not run.rollouts:
         check_engine(settings, model, machine)
@@ -204,79 +167,3 @@ def _command(ranks: int, gpus: int) -> str:
     nodes = math.lcm(ranks, gpus) // gpus
     rendezvous = "--rdzv-backend c10d --rdzv-endpoint FIRST_NODE:29500"
     return f"torchrun --nnodes {nodes} --nproc-per-node {gpus} {rendezvous} {program}    # on each of {nodes} nodes"
-
-
-def rollout_tp(settings: Settings, machine: Machine) -> int:
-    return settings.layout.rollout_tp or (settings.layout.tp if machine.cuda else 1)
-
-
-def _check_training(settings: Settings, model: Architecture, machine: Machine) -> None:
-    run = settings.run
-    if not run.rollouts and settings.sampling.group_size < 2:
-        raise UserError(
-            "--group-size must be 2 or more: an advantage compares a completion with the others of its prompt."
-        )
-    if not settings.sampling.temperature:
-        raise UserError("--temperature must be above 0 to train. --eval-temperature 0 evaluates greedily.")
-    for key in ("freeze_router", "router_replay"):
-        if getattr(settings.model, key) and not model.sizes(Experts):
-            raise UserError(f"{flag(key)} is for models with experts, and this one has none. Leave it out.")
-    if settings.model.fp8 and not (machine.cuda and importlib.util.find_spec("transformer_engine")):
-        raise UserError("--fp8 needs a GPU and Transformer Engine. Use the Docker image, or leave it out.")
-    if (
-        run.resume_from
-        and not Path(run.resume_from, MANIFEST).exists()
-        and not (run.output and Folder(Path(run.output)).saved())
-    ):
-        raise UserError(
-            f"--resume-from {run.resume_from} is not a checkpoint. Give a folder such as RUN/checkpoints/step_000010."
-        )
-    if settings.model.quantize and (settings.model.lora_rank or settings.optimization.optimizer != "adam"):
-        raise UserError("--quantize trains the whole model with Adam. Leave out --lora-rank and --optimizer muon.")
-    if settings.model.lora_rank and not factors_of(model):
-        raise UserError("This model has no attention or MLP for --lora-rank to adapt. Leave it out.")
-    for key, library in (("quantize", "modelopt"), ("wandb_project", "wandb")):
-        if settings.flat()[key] and not importlib.util.find_spec(library):
-            raise UserError(f"{flag(key)} needs the library {library}. Install it, or run make setup.")
-    if run.steps is not None and run.epochs is not None:
-        raise UserError("Both --steps and --epochs are given. Keep one.")
-    objective = settings.objective
-    if not run.rollouts and objective.updates_per_step > settings.sampling.prompts_per_step:
-        raise UserError(
-            "An update takes whole groups, so --updates-per-step can't exceed --prompts-per-step. Lower it."
-        )
-    if objective.correction_min > objective.correction_max:
-        raise UserError("--correction-min is above --correction-max. Swap them.")
-    if objective.overlong_tokens > (settings.sampling.max_new_tokens or 0):
-        raise UserError("--overlong-tokens is more than --max-new-tokens. Lower it.")
-    if objective.dual_clip and objective.loss in ("cispo", "sapo"):
-        raise UserError(f"--loss {objective.loss} has no clipped surrogate for --dual-clip to change. Leave it out.")
-    if run.time_limit:
-        seconds_of(run.time_limit)
-
-
-def check_engine(settings: Settings, model: Architecture, machine: Machine) -> None:
-    def broken(tp: int) -> str | None:
-        return next(broken_engine_rules(model, tp, machine.ranks_per_node, machine.ranks, machine.cuda), None)
-
-    tp, libraries = rollout_tp(settings, machine), settings.libraries
-    if rule := broken(tp):
-        working = ", ".join(str(n) for n in range(1, machine.ranks + 1) if not broken(n))
-        raise UserError(
-            f"The engine's layout can't work: {rule}. Values of --rollout-tp that work: {working or 'none'}."
-        )
-    for key in libraries.vllm_args.keys() & RESERVED.keys():
-        raise UserError(
-            f"--vllm-args can't set {key}: " + (f"use {RESERVED[key]}." if RESERVED[key] else "the run depends on it.")
-        )
-    if libraries.rollout_fp8 and not machine.cuda:
-        raise UserError("--rollout-fp8 needs a GPU. Leave it out.")
-    if settings.model.router_replay and machine.cuda:
-        if tp > 1:
-            raise UserError(
-                "On GPUs, vLLM reports its routes only at --rollout-tp 1. Set that, or leave out --router-replay."
-            )
-        if libraries.vllm_args.get("enable_prefix_caching") is False:
-            raise UserError(
-                "vLLM reports its routes only with prefix caching. Turn it on, or leave out --router-replay."
-            )

@@ -19,6 +19,7 @@ def policy_options(settings: Settings, cuda: bool) -> Options:
         lora=Lora(model.lora_rank, alpha, settings.sampling.seed) if model.lora_rank else None,
         quantize=model.quantize,
         muon=settings.optimization.optimizer == "muon",
+        entropy_gradient=settings.objective.entropy_coef > 0,
         keep_reference=settings.objective.kl_coef > 0,
         megatron=settings.libraries.megatron_args,
     )

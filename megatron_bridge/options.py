@@ -22,6 +22,7 @@ class Options:
     lora: Lora | None = None
     quantize: Format | None = None
     muon: bool = False  # for the matrices inside the layers; all else is Adam's
+    entropy_gradient: bool = False  # the loss may depend on the entropy
     keep_reference: bool = False  # the starting weights stay available, for a KL term
     megatron: Mapping[str, Any] = field(default_factory=dict)  # fields of TransformerConfig
 

@@ -232,7 +232,7 @@ class Policy:
         )
         if self.layout.tp > 1:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, tp_group)
-        scores = token_logprobs_and_entropy(
+        logprobs, entropy = token_logprobs_and_entropy(
             hidden.index_select(0, rows),
             weight,
             targets,
@@ -240,7 +240,7 @@ class Policy:
             group=tp_group,
             vocab_size=min(distribution.vocab or model.vocab, model.vocab),
         )
-        mine = torch.stack(scores)
+        mine = torch.stack([logprobs, entropy if self.options.entropy_gradient else entropy.detach()])
         if self.layout.cp == 1:
             return mine
         # Every CP rank computes the loss of whole completions, and backward reaches only its own tokens.

@@ -10,7 +10,7 @@ import torch
 
 import reference
 import tiny
-from layouts import CASES, MOE
+from layouts import CASES
 from ranks import on_ranks
 
 TOLERANCE = 1e-4
@@ -29,7 +29,6 @@ def measure(jobs, records_file):
     from grpo.config import Settings
     from grpo.rollout.records import read_rollouts
     from grpo.update import Learner
-    from megatron_bridge import policy as policies
     from megatron_bridge.layout import Layout, check_layout
     from megatron_bridge.optimizer import Optimizer
     from megatron_bridge.options import Adam, Options
@@ -40,9 +39,6 @@ def measure(jobs, records_file):
     from megatron_bridge.world import World
 
     world, results = World.join(), {}
-    # Making a layout's process groups takes longer than testing a family on it.
-    start = functools.lru_cache(1)(lambda layout, experts, start=policies.start_groups: start(layout, world, experts))
-    policies.start_groups = lambda layout, _, experts: start(layout, experts)
     for family, case, folder, expected_file in jobs:
         print(family, case.name, flush=True)
         expected = torch.load(expected_file, weights_only=False)
@@ -93,7 +89,6 @@ def errors(models, tmp_path_factory, request):
     def launch(ranks):
         chosen = [(params["family"], params["case"]) for params in selected if params["case"].ranks == ranks]
         jobs = [(family, case, models(family), expected(family, case.replay)) for family, case in chosen]
-        jobs.sort(key=lambda job: (CASES.index(job[1]), job[0] in MOE))
         try:
             return on_ranks(ranks, measure, jobs, scratch / "records.jsonl")
         except AssertionError as failure:  # returned, so that the launch is not repeated for each of its cases

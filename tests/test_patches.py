@@ -34,7 +34,7 @@ def unneeded(jobs):
 
     patches = [*adapt.PATCHES, *recurrent.WITHOUT_TE, *recurrent.WITHOUT_FLA, *recurrent.WITHOUT_MAMBA_SSM]
     originals = {p.name: getattr(pkgutil.resolve_name(p.owner), p.name) for p in patches}
-    needed = set()
+    needed, asked = set(), []
 
     def watched(p):
         if not isinstance(p.value, types.FunctionType | type):
@@ -50,6 +50,9 @@ def unneeded(jobs):
         return p._replace(value=call)
 
     def serves(original, args, kwargs, ours):
+        if "group_desc" in kwargs:  # a new group: needed if the same ranks are asked for twice
+            asked.append(kwargs["ranks"])
+            return asked.count(kwargs["ranks"]) == 1
         if "group" in kwargs and len({len(part) for part in args[0]}) == 1:
             return True  # equal parts; unequal ones gloo refuses on every rank, before it sends anything
         queued = len(torch.cuda._queued_calls)

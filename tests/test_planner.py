@@ -23,9 +23,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 import runs
 import tiny
 from architectures import CONFIGS, PARAMETERS, write_config
+from grpo.checks import check_engine
 from grpo.config import Settings
 from grpo.flags import RECIPES, read_recipe
-from grpo.launch import Machine, check_engine, layout_of, resolved, rollout_tp
+from grpo.launch import layout_of, resolved
+from grpo.machine import Machine, rollout_tp
 from grpo.planner import admit, engine, layers, training
 from grpo.planner.cost import Batch, Kernels
 from grpo.planner.plan import GIB, Choice, Hardware, Planner

@@ -8,7 +8,8 @@ import numpy as np
 
 from grpo.commands import frame
 from grpo.flags import Parser, merged, settings_of
-from grpo.launch import Machine, layout_of, open_source
+from grpo.launch import layout_of, open_source
+from grpo.machine import Machine
 from grpo.run.console import Console
 from grpo.run.output import Output
 from megatron_bridge.errors import UserError

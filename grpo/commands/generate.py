@@ -10,10 +10,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NoReturn
 
+from grpo.checks import check_engine
 from grpo.commands import frame
 from grpo.config import SECTION_OF, Settings
 from grpo.flags import Parser, merged, settings_of
-from grpo.launch import Machine, Task, check_engine, prepare_sampling, resolved, rollout_tp
+from grpo.launch import Task, prepare_sampling, resolved
+from grpo.machine import Machine, rollout_tp
 from grpo.planner.plan import Planner
 from grpo.rollout.figures import pass_at
 from grpo.run.console import Console

@@ -11,7 +11,8 @@ from grpo.commands import frame
 from grpo.config import Settings
 from grpo.data.preview import preview
 from grpo.flags import Parser, merged, overlaid, read_config, read_recipe, settings_of
-from grpo.launch import Machine, open_source, open_task, prepare, resolved
+from grpo.launch import open_source, open_task, prepare, resolved
+from grpo.machine import Machine
 from grpo.planner import command as planning
 from grpo.planner.plan import Planner
 from grpo.run.console import Console

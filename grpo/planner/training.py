@@ -99,9 +99,9 @@ class Trainer:
         copies = 4 * (tokens + rows) * hidden * (self.size != 4 and not self.kernels.cuda)
         gradients = 4 * batch.targets * hidden + 4 * rows * hidden + shard * hidden * self.size * trains
         product = 4 * max(tokens, rows * trains) * hidden
-        # Backward has the logits, two tiles for the entropy's gradient, and the last tile until this one is done.
-        tiles = 3 + (batch.targets > tokens or shard > rows)
-        return gradients + max(tiles * tile, 2 * tile + product + copies)
+        # Backward has the logits, the last tile until this one is done, and two more for the entropy's gradient.
+        tiles = 1 + (batch.targets > tokens or shard > rows) + 2 * self.options.entropy_gradient
+        return gradients + max(tiles * tile, tile + product + copies)
 
     def stages(self, layout: Layout, recompute: str, batch: Batch) -> list[Stage]:
         p, model = self._pass(layout, recompute, batch), self.model

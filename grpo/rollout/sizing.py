@@ -1,7 +1,7 @@
 """Settings -> the options of an engine."""
 
 from grpo.config import Settings
-from grpo.launch import Machine, rollout_tp
+from grpo.machine import Machine, rollout_tp
 from grpo.planner.engine import sequences_at_once
 from grpo.rollout.options import EngineOptions, engine_dtype
 from megatron_bridge.architecture import Architecture

@@ -56,6 +56,16 @@ def _all_gather(parts: list[torch.Tensor], mine: torch.Tensor, group: dist.Proce
         dist.broadcast(part, group=group, group_src=rank)
 
 
+_groups: dict[tuple[int, ...], Any] = {}
+
+
+def _new_group(ranks: list[int], **options: Any) -> Any:
+    """A rank issues its collectives from one thread, in the same order as its peers, so roles can share a group."""
+    if tuple(ranks) not in _groups:
+        _groups[tuple(ranks)] = dist.new_group(ranks, **options)
+    return _groups[tuple(ranks)]
+
+
 _TORCH = f"{__name__}:megatron_torch"
 _CUDA = f"{_TORCH}.cuda"
 _RANDOM = "megatron.core.tensor_parallel.random"
@@ -73,6 +83,12 @@ PATCHES = (
     Patch(_TORCH, "zeros", _on_cpu(torch.zeros), 'device="cuda" is hard-coded'),
     Patch(_TORCH, "tensor", _on_cpu(torch.tensor), "the same"),
     Patch(f"{_TORCH}.distributed", "all_gather", _all_gather, "ETP gathers parts of unequal length, and gloo can't"),
+    Patch(
+        f"{_TORCH}.distributed",
+        "new_group",
+        _new_group,
+        "it makes dozens of groups of the same ranks, and each of gloo's has a thread that keeps waking up",
+    ),
     Patch("torch:Tensor", "cuda", lambda tensor: tensor, "tied embeddings are synchronized there; a method, so global"),
     Patch(
         "megatron.core.transformer.moe.token_dispatcher",
