@@ -100,8 +100,9 @@ PATCHES = (
 
 
 def adapt() -> None:
-    """Call once the parts of megatron-core that will run are imported."""
+    """Call once the parts of megatron-core that will run are imported, and before its groups are made."""
     patch.apply(PATCHES)
+    _groups.clear()  # those of an earlier model are about to be destroyed
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = megatron_torch
