@@ -1,10 +1,11 @@
 """One record of data -> a prompt, and the columns that rewards are given."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_bridge.errors import did_you_mean
 
@@ -18,8 +19,7 @@ ANSWER_COLUMNS = ("answer", "ground_truth", "expected_answer", "final_answer", "
 _PLACEHOLDER = re.compile(r"\\[A-Za-z]+(?:\{\w*\})+|\{([A-Za-z_]\w*)\}")
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     prompt: str | Messages
     columns: dict[str, Any]  # the others, under their own names and in lower case; `answer` if one was found
 
@@ -44,7 +44,8 @@ class Columns:
         """Raises ValueError, with the cause and the fix, for a record that can't be used."""
         if not isinstance(record, dict):
             raise ValueError(f'a row must be an object such as {{"prompt": ..., "answer": ...}}, not {record!r:.40}')
-        columns = {key.strip().lower(): value for key, value in record.items()} | record
+        aliases = _aliases(tuple(record))
+        columns = {alias: record[key] for key, alias in aliases} | record if aliases else record.copy()
         name = self._prompt_column(columns)
         prompt = _checked_prompt(name, columns[name]) if name else ""
         answer = self._answer(columns)
@@ -52,10 +53,15 @@ class Columns:
             prompt, answer = prompt[:-1], prompt[-1]["content"] if answer is None else answer
         if self.template is not None:
             prompt = self._filled(prompt, columns)
-        for key in [key for key in columns if key.strip().lower() == name]:
-            del columns[key]
-        columns.pop("answer", None)
-        return Row(prompt, columns if answer is None else columns | {"answer": answer})
+        columns.pop(name or "", None)
+        for key, alias in aliases:
+            if alias == name:
+                del columns[key]
+        if answer is None:
+            columns.pop("answer", None)
+        else:
+            columns["answer"] = answer
+        return Row(prompt, columns)
 
     def _prompt_column(self, columns: Mapping[str, Any]) -> str | None:
         if self.prompt:
@@ -75,13 +81,12 @@ class Columns:
 
     def _answer(self, columns: Mapping[str, Any]) -> Any:
         if self.answer:
-            found = [columns[_named("--answer-column", self.answer, columns)]]
+            answer = columns[_named("--answer-column", self.answer, columns)]
+        elif isinstance(verl := columns.get("reward_model"), dict):
+            answer = verl.get("ground_truth")
         else:
-            verl = columns.get("reward_model")
-            found = [verl.get("ground_truth")] if isinstance(verl, dict) else []
-            found += [columns[name] for name in ANSWER_COLUMNS if name in columns]
-        blank = not found or (isinstance(found[0], str) and not found[0].strip()) or found[0] != found[0]  # or NaN
-        return None if blank else found[0]
+            answer = columns.get(next(filter(columns.__contains__, ANSWER_COLUMNS), "answer"))
+        return None if answer != answer or (isinstance(answer, str) and not answer.strip()) else answer  # NaN, or blank
 
     def _filled(self, prompt: str | Messages, columns: Mapping[str, Any]) -> str | Messages:
         """In a chat, the template wraps the last message."""
@@ -96,6 +101,12 @@ class Columns:
         return text if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": text}]
 
 
+@functools.lru_cache(maxsize=64)
+def _aliases(keys: tuple[str, ...]) -> list[tuple[str, str]]:
+    """The keys that are not in lower case, each with the one that is. Cached, since this runs for every row."""
+    return [(key, key.strip().lower()) for key in keys if key != key.strip().lower()]
+
+
 def _named(flag: str, name: str, columns: Mapping[str, Any]) -> str:
     if name.lower() not in columns:
         hint = did_you_mean(name, columns).removesuffix("?")
@@ -105,7 +116,9 @@ def _named(flag: str, name: str, columns: Mapping[str, Any]) -> str:
 
 def _checked_prompt(name: str, prompt: Any) -> str | Messages:
     if isinstance(prompt, str) and prompt.strip():
-        if re.match(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", prompt):  # a chat, saved in a cell
+        if prompt.lstrip()[0] == "[" and re.match(
+            r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", prompt
+        ):  # a chat, saved in a cell
             try:
                 return _checked_prompt(name, json.loads(prompt))
             except json.JSONDecodeError as error:
