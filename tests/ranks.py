@@ -15,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload([] if os.path.exists("/dev/nvidiactl") else ["preload"])  # CUDA does not survive a fork
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more, and crawl on a busy machine
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), str(ROOT), *sys.path[1:]])
 
 
