@@ -37,7 +37,10 @@ def build_all(folders, rank, port):
     from megatron_bridge.world import World
 
     world, kernels, libraries = World.join(), Kernels(True, True, True), {}
-    adapt()
+    from megatron.core.tensor_parallel import layers
+
+    assert not layers._grad_accum_fusion_available  # or the patch of it is no longer needed
+    kernels.install_stand_ins()
     # Transformer Engine asks about the device as it builds, and makes some small tensors there.
     device = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
     queries = dict(is_available=lambda: True, current_device=lambda: "cpu", get_device_properties=lambda *_: device)
@@ -55,6 +58,7 @@ def build_all(folders, rank, port):
             (Layout(2, pp=2), Options("bfloat16", recompute="full")),
             (Layout(2, cp=2, etp=1 + experts), Options("bfloat16")),
         ):
+            adapt()
             place = start_groups(layout, world, experts)
             with mock.patch.multiple(torch.cuda, **queries), OnCpu():
                 built = build_model(model, layout, place, transformer_config(model, layout, options, kernels), kernels)

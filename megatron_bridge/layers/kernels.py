@@ -14,6 +14,15 @@ from megatron_bridge.layers import recurrent
 from megatron_bridge.layers.attention import PackedAttention
 from megatron_bridge.layers.norm import RMSNorm
 
+WITH_TE = (
+    patch.Patch(
+        "megatron.core.tensor_parallel.layers",
+        "_grad_accum_fusion_available",
+        True,
+        "the head refuses to be built without Apex, though only its weight is used; Transformer Engine needs no Apex",
+    ),
+)
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -40,7 +49,7 @@ class Kernels:
         return [name for name, is_missing in missing.items() if is_missing]
 
     def install_stand_ins(self) -> None:
-        patch.apply(() if self.transformer_engine else recurrent.WITHOUT_TE)
+        patch.apply(WITH_TE if self.transformer_engine else recurrent.WITHOUT_TE)
         patch.apply(() if self.fla else recurrent.WITHOUT_FLA)
         patch.apply(() if self.mamba_ssm else recurrent.WITHOUT_MAMBA_SSM)
 
