@@ -128,7 +128,7 @@ def fail():
     ("action", "expected"),
     [
         (sleep_for_ever, ["stalled", "'train'", "Late ranks: 1.", "sleep_for_ever"]),
-        (freeze, ["Late ranks: 1.", "Rank 1 does not answer"]),
+        pytest.param(freeze, ["Late ranks: 1.", "Rank 1 does not answer"], marks=pytest.mark.slow),
         (fail, ["error: Rank 1 failed", "ArithmeticError: the real cause"]),
     ],
 )
@@ -156,6 +156,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_from_the_last_checkpoint(baseline, tmp_path):
     (tmp_path / "crash.py").write_text(RESTARTS)
     source, run = baseline.settings["model"], tmp_path / "run"

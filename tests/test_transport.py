@@ -103,7 +103,8 @@ def swap(folder, layout, rollout_tp):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "nodes", "layout", "rollout_tp"), [(2, 1, dict(tp=2), 1), (4, 2, dict(tp=2, pp=2), 2)]
+    ("ranks", "nodes", "layout", "rollout_tp"),
+    [(2, 1, dict(tp=2), 1), pytest.param(4, 2, dict(tp=2, pp=2), 2, marks=pytest.mark.slow)],
 )
 def test_engine_weights_are_exact_in_bounded_memory(models, ranks, nodes, layout, rollout_tp, record_property):
     layer = 4 * (64 * (128 + 2 * 64) + 128 * 64 + 3 * 64 * 128 + 2 * 64)  # bytes of one transformer block

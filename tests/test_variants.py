@@ -118,7 +118,7 @@ def vllms_reading(config):
     ("family", "form", "layout", "algorithm"),
     [
         ("qwen3", "fp8", dict(tp=2), "FP8_PER_CHANNEL_PER_TOKEN"),
-        ("qwen3_moe", "nvfp4", dict(tp=2, etp=2), "W4A16_NVFP4"),
+        pytest.param("qwen3_moe", "nvfp4", dict(tp=2, etp=2), "W4A16_NVFP4", marks=pytest.mark.slow),
     ],
 )
 def test_quantized_training(models, tmp_path, family, form, layout, algorithm, record_property):
