@@ -36,6 +36,13 @@ def wait_for(condition, launch):
         time.sleep(0.001)
 
 
+def never_end():
+    """However fast the machine, the kill finds a process."""
+    from grpo import job
+
+    job._summarize = lambda *_: (job.log.info("Waiting\nto be killed"), sleep_for_ever())
+
+
 def kill_at_random(rng, run, launch, mid_save):
     """Returns whether a save was under way."""
 
@@ -60,7 +67,8 @@ def kill_at_random(rng, run, launch, mid_save):
 def test_kills_change_nothing(undisturbed, models, tmp_path, seed, kills, record_property):
     rng, settings = random.Random(seed), dict(model=models("qwen3"), output=tmp_path, **TWO)
     in_a_save = [
-        kill_at_random(rng, tmp_path, runs.start_training(2, **settings), mid_save=i == 0) for i in range(kills)
+        kill_at_random(rng, tmp_path, runs.start_training(2, before=never_end, **settings), mid_save=i == 0)
+        for i in range(kills)
     ]
     record_property("mid_save", sum(in_a_save))
     runs.train(2, **settings)
