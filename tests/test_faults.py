@@ -288,8 +288,9 @@ def test_a_failing_reward_stops_the_run_and_saves_it(baseline, tmp_path):
     [
         ("train/reward", [0.8] * 20 + [0.1] * 10, "train/reward has collapsed"),
         ("train/entropy", [1.0] * 20 + [0.01] * 10, "train/entropy has collapsed"),
-        ("memory/host_gib", [5 + 0.01 * i for i in range(50)], "growing steadily"),
-        ("memory/host_gib", [5.0] * 25 + [6.0] * 25, None),
+        ("memory/host_gib", [5 + 0.01 * i for i in range(80)], "growing steadily"),
+        ("memory/host_gib", [5.0] * 45 + [6.0] * 45, None),
+        ("memory/host_gib", [5 + 0.01 * min(i, 40) for i in range(90)], None),
         ("train/reward", [0.02 * i for i in range(50)], None),
     ],
 )

@@ -10,6 +10,7 @@ from statistics import fmean, median
 log = logging.getLogger(__name__)
 
 WINDOW = 10  # steps that are averaged, and that pass before a warning is repeated
+WARM_UP = 30  # steps of a process in which its caches and allocators still fill
 GROWTH = 0.03  # of host memory, over four windows
 
 
@@ -18,6 +19,7 @@ class Health:
         self.max_gap = max_gap
         self.recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=4 * WINDOW))
         self.highest: dict[str, float] = {}
+        self.steps_seen = 0
         self.warned: dict[str, int] = {}
 
     def check(self, step: int, figures: Mapping[str, float]) -> None:
@@ -37,7 +39,8 @@ class Health:
                 if abs(highest) >= 0.1 and highest - now > (1 - floor) * abs(highest):
                     text = f"{name} has collapsed from {highest:.3f} to {now:.3f} (means of {WINDOW} steps)."
                     self._warn(step, name, f"{text} --resume-from can roll the run back.")
-        values = self._remember("memory/host_gib", figures)
+        self.steps_seen += 1
+        values = self._remember("memory/host_gib", figures) if self.steps_seen > WARM_UP else []
         levels = [median(window) for window in itertools.batched(values, WINDOW)]
         if len(values) == 4 * WINDOW and all(b > a * (1 + GROWTH / 3) for a, b in itertools.pairwise(levels)):
             text = f"Host memory is growing steadily, from {levels[0]:.2f} to {levels[-1]:.2f} GiB."
