@@ -65,7 +65,7 @@ def unneeded(jobs):
         return type(theirs) is type(ours) and (not isinstance(ours, bool | tuple) or theirs == ours)
 
     apply = patch.apply
-    patch.apply = lambda some: apply([watched(p) for p in some])
+    patch.apply = lambda some: apply([watched(p) if p in patches else p for p in some])
     world = World.join()
     for job in jobs:
         train_once(world, *job)
@@ -98,6 +98,29 @@ def test_the_optimizer_still_needs_cuda_type_names(models):
     on_ranks(1, without_type_names, models("llama"))
 
 
+def copied_by_gloo():
+    """Bytes that each collective takes in a group of one, as it stands and as it is patched."""
+    import re
+    from pathlib import Path
+
+    from megatron_bridge.cpu import adapt
+    from megatron_bridge.world import World
+
+    def taken(collective):
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
+        collective(buffer, buffer, group=group)
+        peak, now = map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text()))
+        return 1024 * (peak - now)
+
+    group, buffer = World.join().host_group, torch.ones(16 << 20)
+    return [(taken(getattr(pkgutil.resolve_name(p.owner), p.name)), taken(p.value)) for p in adapt.SAVINGS]
+
+
+def test_gloo_still_copies_for_a_group_of_one():
+    for stock, patched in on_ranks(1, copied_by_gloo)[0]:
+        assert patched < 16 << 20 < stock
+
+
 def test_importing_patches_nothing():
     assert on_ranks(1, patched_by_import) == [[]]
 
@@ -114,5 +137,11 @@ def patched_by_import():
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             if not module.name.endswith("transformer_engine"):
                 importlib.import_module(module.name)
-    patches = [*adapt.PATCHES, *recurrent.WITHOUT_TE, *recurrent.WITHOUT_FLA, *recurrent.WITHOUT_MAMBA_SSM]
+    patches = [
+        *adapt.PATCHES,
+        *adapt.SAVINGS,
+        *recurrent.WITHOUT_TE,
+        *recurrent.WITHOUT_FLA,
+        *recurrent.WITHOUT_MAMBA_SSM,
+    ]
     return [p.name for p in patches if getattr(pkgutil.resolve_name(p.owner), p.name) is p.value]

@@ -66,6 +66,15 @@ def _new_group(ranks: list[int], **options: Any) -> Any:
     return _groups[tuple(ranks)]
 
 
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """For a collective that works in place, and so leaves a group of one as it was."""
+
+    def run(output: torch.Tensor, given: torch.Tensor, *, group: dist.ProcessGroup, **options: Any) -> Any:
+        return collective(output, given, group=group, **options) if group.size() > 1 else None
+
+    return run
+
+
 _TORCH = f"{__name__}:megatron_torch"
 _CUDA = f"{_TORCH}.cuda"
 _RANDOM = "megatron.core.tensor_parallel.random"
@@ -98,10 +107,16 @@ PATCHES = (
     ),
 )
 
+_BUFFERS = "megatron.core.distributed.param_and_grad_buffer"
+SAVINGS = (
+    Patch(_BUFFERS, "dist_all_gather_func", _unless_alone(dist.all_gather_single), "gloo would copy all parameters"),
+    Patch(_BUFFERS, "dist_reduce_scatter_func", _unless_alone(dist.reduce_scatter_single), "and all gradients"),
+)
+
 
 def adapt() -> None:
     """Call once the parts of megatron-core that will run are imported, and before its groups are made."""
-    patch.apply(PATCHES)
+    patch.apply(PATCHES + SAVINGS)
     _groups.clear()  # those of an earlier model are about to be destroyed
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
