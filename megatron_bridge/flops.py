@@ -9,7 +9,7 @@ import torch
 
 from megatron_bridge.architecture import Architecture
 from megatron_bridge.blocks import Attention, Experts
-from megatron_bridge.packing import Sample, Segment
+from megatron_bridge.packing import Sample, Segment, branches
 
 # Dense bfloat16 TFLOPS, from NVIDIA's data sheets. The first name that is in the device's counts.
 PEAKS = {
@@ -32,16 +32,18 @@ def forward_flops(model: Architecture, samples: Sequence[Sample], segments: Sequ
         used = layer.kind.top_k if isinstance(layer.kind, Experts) else 0
         per_token += sum(2 * math.prod(w.shard_shape(1)) for w in matrices if w.expert is None or w.expert < used)
         per_pair += 4 * layer.kind.heads * layer.kind.head_size if isinstance(layer.kind, Attention) else 0
+
+    def up_to(tokens: int) -> int:
+        return per_token * tokens + per_pair * tokens * (tokens + 1) // 2
+
     total = 0
     for segment in segments:
-        prompt, tails = (
-            len(samples[segment.samples[0]].prompt),
-            [len(samples[i].completion) - 1 for i in segment.samples],
-        )
-        pairs = prompt * (prompt + 1) // 2 + sum(tail * prompt + tail * (tail + 1) // 2 for tail in tails)
-        total += (
-            per_token * segment.tokens + per_pair * pairs + 2 * model.hidden * model.vocab * (sum(tails) + len(tails))
-        )
+        prompt = len(samples[segment.samples[0]].prompt)
+        total += up_to(prompt)
+        for i, shared_rows, shared_targets in branches(samples, segment):
+            targets = len(samples[i].completion)
+            total += up_to(prompt + targets - 1) - up_to(prompt + shared_rows)
+            total += 2 * model.hidden * model.vocab * (targets - shared_targets)
     return total
 
 

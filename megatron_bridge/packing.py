@@ -24,7 +24,7 @@ class Segment:
     """One prompt and some of its completions. The prompt goes through the model once."""
 
     samples: tuple[int, ...]
-    tokens: int
+    tokens: int  # at most: completions that begin alike share those tokens too
 
 
 @dataclass(frozen=True)
@@ -86,12 +86,35 @@ def schedule(samples: Sequence[Sample], ranks: int, budget: int, share_prompts: 
     return plan
 
 
+class Branch(NamedTuple):
+    """A completion in its segment's tree, and how much of it the one before has done."""
+
+    sample: int
+    shared_rows: int
+    shared_targets: int
+
+
+def branches(samples: Sequence[Sample], segment: Segment) -> list[Branch]:
+    """Sorted, so that no earlier completion has more in common with one than its neighbour has."""
+    order = sorted(segment.samples, key=lambda i: samples[i].completion.tobytes())
+    found = [Branch(order[0], 0, 0)]
+    for before, i in itertools.pairwise(order):
+        (_, a, a_routes), (_, b, b_routes) = samples[before], samples[i]
+        length = min(len(a), len(b))
+        same = a[:length] == b[:length]
+        if a_routes is not None and b_routes is not None:  # a token that goes to other experts is another row
+            same[:-1] &= (a_routes[: length - 1] == b_routes[: length - 1]).all(axis=(1, 2))
+        common = int(np.append(same, False).argmin()) if (a_routes is None) == (b_routes is None) else 0
+        found.append(Branch(i, min(common, length - 1), common))
+    return found
+
+
 class _Run(NamedTuple):
-    """Consecutive tokens: a sequence, or a completion whose prompt stands earlier."""
+    """Consecutive tokens: a sequence, or the rest of one whose beginning stands earlier."""
 
     start: int
     length: int
-    prefix: range  # the rows of that prompt
+    prefix: Ids  # the rows of that beginning
 
 
 def pack(
@@ -101,10 +124,10 @@ def pack(
     chunks = 2 * cp if cp > 1 else 1
     tokens: list[Ids] = []
     runs: list[_Run] = []
-    rows, routed = [], []
-    total = 0
+    order, rows, routed = [], [], []
+    total, nothing = 0, np.zeros(0, np.int64)
 
-    def add(ids: Ids, prefix: range = range(0)) -> None:
+    def add(ids: Ids, prefix: Ids = nothing) -> None:
         nonlocal total
         if len(ids):
             tokens.append(np.pad(ids, (0, -len(ids) % chunks)))
@@ -113,18 +136,22 @@ def pack(
 
     for segment in segments:
         prompt = samples[segment.samples[0]].prompt
-        prefix = range(total, total + len(prompt))
-        for i in segment.samples:
-            tail = samples[i].completion[:-1]
-            if i == segment.samples[0]:
-                start = prefix.stop
-                add(np.concatenate([prompt, tail]))
+        path = total + np.arange(len(prompt))  # the rows of the latest sequence
+        for n, (i, shared, _) in enumerate(branches(samples, segment)):
+            _, completion, chosen = samples[i]
+            path, rest = path[: len(prompt) + shared], completion[shared:-1]
+            if n == 0:
+                start = total + len(prompt)
+                add(np.concatenate([prompt, rest]))
             else:
                 assert cp == 1, "prompts are not shared under context parallelism"
                 start = total
-                add(tail, prefix)
-            rows.append(np.r_[prefix[-1], start : start + len(tail)])
-            routed.append((start, samples[i].routes))
+                add(rest, path)
+            path = np.r_[path, start : start + len(rest)]
+            order.append(i)
+            rows.append(path[len(prompt) - 1 :])
+            if chosen is not None:
+                routed.append((start, chosen[shared:]))
     whole = math.lcm(chunks, multiple * cp)
     add(np.zeros(-total % whole if total else whole, np.int64))
 
@@ -135,19 +162,16 @@ def pack(
 
     held = [np.concatenate([run.start + np.arange(a, b) for run, a, b in spans(rank)]) for rank in range(cp)]
     joined_row = np.argsort(np.concatenate(held))  # of each token, once all CP ranks' rows are joined
-    keys = [np.r_[run.prefix.start : run.prefix.stop, run.start : run.start + b] for run, _, b in spans(cp_rank)]
+    keys = [np.r_[run.prefix, run.start : run.start + b] for run, _, b in spans(cp_rank)]
     key_rows = joined_row[np.concatenate(keys)]
 
-    order = [i for segment in segments for i in segment.samples]
-    nothing = [np.zeros(0, np.int64)]
-    owner, local_rows = np.divmod(joined_row[np.concatenate(rows + nothing)], total // cp)
+    owner, local_rows = np.divmod(joined_row[np.concatenate([*rows, nothing])], total // cp)
     slots = np.flatnonzero(owner == cp_rank)
 
     routes = None
     for start, chosen in routed:
-        if chosen is not None:
-            routes = np.full((total, *chosen.shape[1:]), -1, np.int16) if routes is None else routes
-            routes[start : start + len(chosen)] = chosen
+        routes = np.full((total, *chosen.shape[1:]), -1, np.int16) if routes is None else routes
+        routes[start : start + len(chosen)] = chosen
 
     return MicroBatch(
         samples=order,
@@ -158,7 +182,7 @@ def pack(
         span_keys=[len(span) for span in keys],
         key_rows=None if cp == 1 and len(key_rows) == total else key_rows,
         rows=local_rows[slots],
-        targets=np.concatenate([samples[i].completion for i in order] + nothing)[slots],
+        targets=np.concatenate([samples[i].completion for i in order] + [nothing])[slots],
         slots=slots,
         completion_tokens=len(owner),
         routes=None if routes is None else routes[held[cp_rank]],

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
@@ -227,8 +228,10 @@ class Policy:
     def _score(self, batch: MicroBatch, hidden: Tensor, weight: Tensor, distribution: Distribution) -> Tensor:
         """Hidden states -> [2, completion tokens]: log-probs and entropy, the same on all TP and CP ranks."""
         model, tp_group = self.source.architecture, parallel_state.get_tensor_model_parallel_group()
-        rows, targets, slots = (
-            torch.as_tensor(x, device=hidden.device) for x in (batch.rows, batch.targets, batch.slots)
+        # Completions that begin alike ask for the same token at the same row, which is scored once.
+        pairs, pair_of = np.unique(np.stack([batch.rows, batch.targets]), axis=1, return_inverse=True)
+        rows, targets, copies, slots = (
+            torch.tensor(x, device=hidden.device) for x in (*pairs, pair_of.ravel(), batch.slots)
         )
         if self.layout.tp > 1:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, tp_group)
@@ -240,7 +243,9 @@ class Policy:
             group=tp_group,
             vocab_size=min(distribution.vocab or model.vocab, model.vocab),
         )
-        mine = torch.stack([logprobs, entropy if self.options.entropy_gradient else entropy.detach()])
+        mine = torch.stack([logprobs, entropy if self.options.entropy_gradient else entropy.detach()]).index_select(
+            1, copies
+        )
         if self.layout.cp == 1:
             return mine
         # Every CP rank computes the loss of whole completions, and backward reaches only its own tokens.

@@ -28,6 +28,16 @@ def make_records(seed=0, vocab=tiny.VOCAB):
     return records
 
 
+def with_alike_beginnings(records):
+    """One more group, whose completions are equal, fork, fork again, or end inside each other."""
+    completions = [[5, 6, 7, 8, 1], [5, 6, 9, 9, 9, 1], [5, 6], [5, 6, 7, 8, 1], [5, 6, 9, 4], [5, 6, 7, 8, 1, 3], [5]]
+    group = records[-1]["group"] + 1
+    return records + [
+        dict(group=group, prompt_ids=[3, 4, 5], completion_ids=ids, reward=i * i % 5)
+        for i, ids in enumerate(completions)
+    ]
+
+
 def completion_logprobs(model, record, temperature=1.0):
     """[completion tokens, vocabulary]"""
     ids = torch.tensor([record["prompt_ids"] + record["completion_ids"]], device=model.device)

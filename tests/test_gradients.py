@@ -21,7 +21,12 @@ def make_routes(records):
     rng = np.random.default_rng(0)
     # Experts 6 and 7 get no completion token, and the order within a token's pair is not sorted.
     shapes = [(len(record["completion_ids"]) - 1, 3, 6) for record in records]
-    return [rng.random(shape).argsort(-1)[..., :2] for shape in shapes]
+    routes = [rng.random(shape).argsort(-1)[..., :2] for shape in shapes]
+    # Completions that begin alike are routed alike, and so share rows. But one takes other experts early on.
+    for chosen in routes[-7:]:
+        chosen[:] = routes[-6][: len(chosen)]
+    routes[-4][1] = (routes[-4][1] + 1) % 6
+    return routes
 
 
 def measure(jobs, records_file):
@@ -70,7 +75,7 @@ def measure(jobs, records_file):
 @pytest.fixture(scope="module")
 def errors(models, tmp_path_factory, request):
     """errors(ranks) runs every selected case of that many ranks, in one launch."""
-    scratch, records = tmp_path_factory.mktemp("gradients"), reference.make_records()
+    scratch, records = tmp_path_factory.mktemp("gradients"), reference.with_alike_beginnings(reference.make_records())
     (scratch / "records.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     selected = [
         item.callspec.params for item in request.session.items if item.originalname == "test_matches_transformers"

@@ -16,23 +16,24 @@ shapes = st.lists(
 )
 
 
-def samples_of(groups):
-    """No token id comes twice, and 0 is left for padding."""
-    ids = iter(range(1, 10_000))
-    prompts = [(np.fromiter(ids, int, prompt), lengths) for prompt, lengths in groups]
-    return [Sample(prompt, np.fromiter(ids, int, length)) for prompt, lengths in prompts for length in lengths]
+def samples_of(groups, alphabet=10_000):
+    """0 is left for padding. With a small alphabet, completions begin alike."""
+    rng = np.random.default_rng(0)
+    prompts = [(rng.integers(1, 10_000, prompt), lengths) for prompt, lengths in groups]
+    return [Sample(prompt, 1 + rng.integers(alphabet, size=n)) for prompt, lengths in prompts for n in lengths]
 
 
 @given(
     shapes,
+    st.sampled_from([1, 2, 10_000]),
     st.integers(1, 5),
     st.integers(1, 100),
     st.booleans(),
     st.sampled_from([1, 2, 3]),
     st.sampled_from([1, 2, 4]),
 )
-def test_each_token_is_predicted_once_from_exactly_its_past(groups, ranks, budget, share, tp, cp):
-    samples = samples_of(groups)
+def test_each_token_is_predicted_once_from_exactly_its_past(groups, alphabet, ranks, budget, share, tp, cp):
+    samples = samples_of(groups, alphabet)
     plan = schedule(samples, ranks, budget, share and cp == 1)
     assert len({len(batches) for batches in plan}) == 1 and len(plan) == ranks
     seen = {}
@@ -41,7 +42,7 @@ def test_each_token_is_predicted_once_from_exactly_its_past(groups, ranks, budge
         parts = [pack(samples, segments, tp, rank, cp) for rank in range(cp)]
         assert len({len(part.tokens) for part in parts}) == 1 and len(parts[0].tokens) % tp == 0 < len(parts[0].tokens)
         joined = np.concatenate([part.tokens for part in parts])
-        completions = [token for i in parts[0].samples for token in samples[i].completion]
+        places = [(i, at) for i in parts[0].samples for at in range(len(samples[i].completion))]
         for part in parts:
             keys = np.split(joined if part.key_rows is None else joined[part.key_rows], np.cumsum(part.span_keys)[:-1])
             # What each row attends to, under a causal mask that is aligned bottom-right.
@@ -49,10 +50,12 @@ def test_each_token_is_predicted_once_from_exactly_its_past(groups, ranks, budge
                 k[: len(k) - n + i + 1].tolist() for k, n in zip(keys, part.span_queries, strict=True) for i in range(n)
             ]
             for row, target, slot in zip(part.rows, part.targets, part.slots, strict=True):
-                assert target not in seen and completions[slot] == target
+                assert places[slot] not in seen
                 assert pasts[row][-1] == part.tokens[row] and part.positions[row] == len(pasts[row]) - 1
-                seen[target] = pasts[row]
-    assert seen == {t: [*s.prompt, *s.completion[:i]] for s in samples for i, t in enumerate(s.completion)}
+                seen[places[slot]] = [*pasts[row], target]
+    assert seen == {
+        (i, at): [*s.prompt, *s.completion[: at + 1]] for i, s in enumerate(samples) for at in range(len(s.completion))
+    }
 
 
 def test_ranks_get_like_numbers_of_tokens():
@@ -66,6 +69,14 @@ def test_a_shared_prompt_is_packed_once():
     samples = samples_of([(500, [10] * 8)])
     ((segments,),) = schedule(samples, 1, 1024, True)
     assert len(pack(samples, segments).tokens) == 500 + 8 * 9
+
+
+@given(st.lists(st.integers(1, 8), min_size=1, max_size=12))
+def test_a_shared_beginning_is_packed_once(lengths):
+    samples = samples_of([(3, lengths)], alphabet=2)
+    ((segments,),) = schedule(samples, 1, 1024, True)
+    beginnings = {tuple(s.completion[:n]) for s in samples for n in range(1, len(s.completion))}
+    assert len(pack(samples, segments).tokens) == 3 + len(beginnings)
 
 
 @given(st.integers(1, 9), st.lists(st.integers(1, 50), min_size=1, max_size=20), st.integers(1, 8))

@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -51,7 +52,7 @@ def test_what_a_run_leaves_and_prints(baseline):
 
 
 def test_flops_are_those_that_torch_counts(baseline):
-    """For one sample that shares nothing. Attention is added by hand: 3 layers, 4 heads of 32, the causal half."""
+    """Copies of a sample add nothing. Attention is added by hand: 3 layers, 4 heads of 32, the causal half."""
     from torch.utils.flop_counter import FlopCounterMode
 
     from megatron_bridge.flops import forward_flops
@@ -63,7 +64,9 @@ def test_flops_are_those_that_torch_counts(baseline):
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 20, dtype=torch.long), logits_to_keep=6)
     counted = counter.get_flop_counts()["Global"][torch.ops.aten.mm] + 3 * 4 * 4 * 32 * (20 * 21 // 2)
-    assert forward_flops(Source.open(folder).architecture, [Sample([0] * 15, [0] * 6)], [Segment((0,), 20)]) == counted
+    samples, architecture = [Sample(np.zeros(15), np.zeros(6))] * 2, Source.open(folder).architecture
+    for segment in (Segment((0,), 20), Segment((0, 1), 25)):
+        assert forward_flops(architecture, samples, [segment]) == counted
     assert all(0 < mfu < 1 for mfu in runs.metrics(baseline.folder, "speed/mfu"))
 
 
