@@ -12,7 +12,7 @@ def policy_options(settings: Settings, cuda: bool) -> Options:
     return Options(
         dtype="bfloat16" if model.dtype == "bfloat16" else "float32",
         recompute=settings.layout.recompute,
-        micro_batch_tokens=settings.layout.micro_batch_tokens or (8192 if cuda else 1024),
+        micro_batch_tokens=settings.layout.micro_batch_tokens or (8192 if cuda else 768),
         share_prompts=settings.libraries.share_prompts,
         freeze_router=model.freeze_router,
         fp8=model.fp8,

@@ -32,11 +32,13 @@ def flags(**settings):
 
 
 def wipe(model):
-    """What sleep does on a GPU. A CPU's linear layers keep their weights out of reach, in a kernel."""
+    """What sleep does on a GPU. A CPU's packed layers keep their weights out of reach, in a kernel."""
+    from grpo.rollout.cpu_weights import plain_linear
+
     for parameter in model.parameters():
         parameter.data.fill_(torch.nan)
     for layer in model.modules():
-        if hasattr(layer, "cpu_linear"):
+        if getattr(layer, "cpu_linear", plain_linear) is not plain_linear:
             layer.cpu_linear = None
 
 

@@ -12,6 +12,7 @@ import torch
 import reference
 import runs
 import tiny
+from memory import LiveTensors
 from ranks import on_ranks
 
 GAP = "train/token_mult_prob_error"
@@ -54,7 +55,7 @@ def keep_cached_prefixes():
         ("qwen2", 1, {}, 1.001),
         ("qwen3", 4, dict(tp=2, rollout_tp=4), 1.001),  # more rollout TP ranks than KV heads
         ("qwen3_moe", 2, dict(ep=2, rollout_tp=2), 1.001),
-        ("granitemoe", 1, {}, 1.001),
+        ("granitemoe", 1, dict(max_new_tokens=33), 1.001),  # long enough for packed weights
         ("nemotron_h", 2, dict(tp=2), 1.001),
         ("qwen3_5", 1, {}, 1.15),  # vLLM runs these two only in bfloat16
         ("qwen3_5_moe", 1, {}, 1.15),
@@ -84,13 +85,14 @@ def test_gap_shows_a_stale_engine(models, one_long_prompt, family, fault, limit)
     assert "The trainer and the engine disagree" in printed
 
 
-def load_incompletely(folder, omissions):
+def load_incompletely(folder, omissions, packs):
     from grpo.rollout.engine import Engine
     from grpo.rollout.options import EngineOptions
     from megatron_bridge.source import Source
     from megatron_bridge.world import World
 
-    engine = Engine(Source.open(str(folder)), World.join(), EngineOptions(1, "float32", 64, 4, 1 << 24), [1], None)
+    options = EngineOptions(1, "float32", 64, 4, 1 << 24, packs=packs)
+    engine = Engine(Source.open(str(folder)), World.join(), options, [1], None)
     errors = []
     for omitted in omissions:
         with pytest.raises(RuntimeError) as caught:
@@ -99,7 +101,8 @@ def load_incompletely(folder, omissions):
     return errors
 
 
-def test_swap_fails_if_any_part_is_unwritten(models):
+@pytest.mark.parametrize("packs", [False, True])
+def test_swap_fails_if_any_part_is_unwritten(models, packs):
     omissions = {
         "layers.1.self_attn.k_proj": "layers.1.self_attn.qkv_proj",
         "layers.2.mlp.experts.5.up_proj": "layers.2.mlp.experts",
@@ -107,9 +110,54 @@ def test_swap_fails_if_any_part_is_unwritten(models):
         "model.norm": "model.norm",
         "lm_head": "lm_head",
     }
-    (errors,) = on_ranks(1, load_incompletely, models("qwen3_moe"), list(omissions))
+    (errors,) = on_ranks(1, load_incompletely, models("qwen3_moe"), list(omissions), packs)
     for error, layer in zip(errors, omissions.values(), strict=True):
         assert "unwritten" in error and layer in error and ";" not in error
+
+
+def swap_and_count(folder):
+    """Eight requests at once, so that later groups wait."""
+    from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm as stock_preparation
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    from grpo.rollout.engine import Engine, Request
+    from grpo.rollout.options import EngineOptions
+    from megatron_bridge.source import Source
+    from megatron_bridge.world import World
+
+    options = EngineOptions(1, "float32", 128, 8, 1 << 24, packs=False)
+    engine, weights = Engine(Source.open(str(folder)), World.join(), options, [1], None), runs.tensors(folder)
+    with LiveTensors() as live:
+        engine.load_weights(sorted(weights.items()))
+    assert live.largest < min(tensor.nbytes for tensor in weights.values() if tensor.ndim == 2)
+
+    rng, rows = np.random.default_rng(0), []
+    prompts = [rng.integers(2, tiny.VOCAB, length) for length in (1, 27, 32, 33, 70)]
+    requests = [Request(prompt, seed, 6, 1.0) for prompt in prompts for seed in range(4)]
+    engine.model.model.norm.register_forward_hook(lambda _layer, inputs, _output: rows.append(len(inputs[0])))
+    done = dict(engine.generate(requests, lambda: False))
+    ours = sum(rows)
+
+    engine.load_weights(sorted(weights.items()))
+    engine.llm.llm_engine.engine_core.engine_core.scheduler.__class__ = Scheduler
+    list(engine.generate(requests, lambda: False))
+    assert sum(rows) - ours > ours + 50, "vLLM shares the end of a prompt itself, so groups.py can go"
+    stock_preparation(layer := torch.nn.Linear(64, 64).requires_grad_(False), True)
+    assert not layer.weight.numel(), "vLLM no longer packs every matrix, so cpu_weights.py can go"
+    return ours, [
+        (request.prompt.tolist(), done[i].ids.tolist(), done[i].logprobs) for i, request in enumerate(requests)
+    ]
+
+
+def test_a_swap_copies_in_place_and_a_prompt_is_prefilled_once(models):
+    ((rows, results),) = on_ranks(1, swap_and_count, models("llama"))
+    # Each sample runs its prompt's last token, and all of its own but the last.
+    assert rows == (0 + 26 + 31 + 32 + 69) + sum(len(ids) for _, ids, _ in results)
+    model = tiny.load(models("llama"))
+    for prompt, ids, logprobs in results:
+        record = dict(prompt_ids=prompt, completion_ids=ids)
+        expected = reference.chosen(reference.completion_logprobs(model, record), record)
+        assert logprobs.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def greedy_with_stock_vllm(folder, prompts):

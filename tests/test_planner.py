@@ -316,7 +316,7 @@ def test_sixteen_cpu_ranks_of_a_tiny_model_fit_24_gib(models):
     settings = resolved(Settings(), model, Machine(16, 16, 0))
     planner = Planner(settings, model, Hardware(16, 23 * GIB // 16, Kernels()))
     plan = planner.plan(Choice(Layout(16, tp=2, ep=8), "none", 1))
-    assert plan.fits and plan.micro_batch_tokens == 1024 and plan.cache_bytes < GIB // 8
+    assert plan.fits and plan.micro_batch_tokens == 768 and plan.cache_bytes < GIB // 8
 
 
 def plan_command(folder, name, *flags):
@@ -378,4 +378,4 @@ def test_a_run_that_cannot_fit_is_refused_unless_the_user_insists(models, tmp_pa
 def test_running_out_of_memory_names_the_phase_and_the_setting(models, tmp_path):
     settings = dict(model=models("llama"), rollouts=runs.write_replay(tmp_path / "saved", 1), output=tmp_path / "run")
     printed = runs.refused(runs.start_training(before=exhausted, **settings))
-    assert "Out of memory in the train phase" in printed and "--micro-batch-tokens 512" in printed
+    assert "Out of memory in the train phase" in printed and "--micro-batch-tokens 384" in printed

@@ -15,6 +15,8 @@ CPU_CACHE_BYTES = 1 << 30
 BUCKET_BYTES = {False: 16 << 20, True: 256 << 20}  # of megatron_bridge.weights.transport, on a CPU and on a GPU
 PREFILL_TOKENS = {False: 1024, True: 16384}  # that one step of the engine takes; on a GPU, vLLM's default for an H100
 BLOCK_TOKENS = 256  # the cache is given out in blocks, so a sequence may take this many more
+CPU_BLOCK_TOKENS = 32  # without recurrent state, whose size would set the blocks'
+CPU_SEQUENCES = 32  # at once, so that memory does not grow with the samples of a step
 
 
 class Serving(NamedTuple):
@@ -29,9 +31,9 @@ class Serving(NamedTuple):
     most_cache: int
 
 
-def sequences_at_once(settings: Settings, tp: int, ranks: int) -> int:
+def sequences_at_once(settings: Settings, tp: int, ranks: int, cuda: bool) -> int:
     s = settings.sampling
-    return min(max(math.ceil(s.prompts_per_step * s.group_size * tp / ranks), 32), 256)
+    return min(max(math.ceil(s.prompts_per_step * s.group_size * tp / ranks), 32), 256) if cuda else CPU_SEQUENCES
 
 
 def _numel(weights: Iterable[Weight], shards: int) -> int:
@@ -67,8 +69,9 @@ def serving(settings: Settings, model: Architecture, tp: int, ranks: int, cuda: 
         widest = max(widest, width)
 
     # vLLM pads recurrent state to the size of attention's pages, and those to the state's, so it counts four times.
-    sequence = int(per_token * (settings.longest + BLOCK_TOKENS) + 4 * state)
-    sequences = int(extra.get("max_num_seqs") or sequences_at_once(settings, tp, ranks))
+    block = BLOCK_TOKENS if cuda or model.recurrent else CPU_BLOCK_TOKENS
+    sequence = int(per_token * (settings.longest + block) + 4 * state)
+    sequences = int(extra.get("max_num_seqs") or sequences_at_once(settings, tp, ranks, cuda))
     least, most = sequence, sequence * (sequences + 1)  # vLLM keeps a block for itself
     if not cuda:
         least, most = 4 * sequence, max(min(sequence * sequences, CPU_CACHE_BYTES), 4 * sequence)
@@ -77,7 +80,7 @@ def serving(settings: Settings, model: Architecture, tp: int, ranks: int, cuda: 
 
     tokens = extra.get("max_num_batched_tokens") or max(PREFILL_TOKENS[cuda], 0 if cuda else settings.longest)
     sampling = 4 * 4 * sequences * model.vocab  # float32 logits, log-probs, probabilities and the sampler's noise
-    tables = 2 * _numel([model.embedding_weight], tp)  # a reload unties a tied head
+    tables = (1 if model.tied and cuda else 2) * _numel([model.embedding_weight], tp)  # a CPU may pack a tied head
     return Serving(
         weights=in_layers * (1 if settings.libraries.rollout_fp8 else size) + tables * size,
         activations=int(tokens) * (4 * model.hidden + widest) * size + sampling,

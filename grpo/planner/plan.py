@@ -14,7 +14,7 @@ from megatron_bridge.architecture import Architecture
 from megatron_bridge.layout import Layout
 
 GIB = 2**30
-MOST_TOKENS = {False: 1024, True: 16384}  # in a micro-batch that the plan chooses, on a CPU and on a GPU
+MOST_TOKENS = {False: 768, True: 16384}  # in a micro-batch that the plan chooses, on a CPU and on a GPU
 LEAST_TOKENS = 256
 PROCESS_BYTES = {False: GIB * 3 // 4, True: 6 * GIB}  # host memory of a rank's interpreter and libraries
 # On a GPU, what is not a tensor: the CUDA context, NCCL's buffers, CUDA graphs and workspaces; and fragmentation.

@@ -51,6 +51,7 @@ class Engine:
         from vllm.distributed import get_tp_group
         from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
+        from grpo.rollout.cpu_weights import choose_packing
         from grpo.rollout.routes import RouteRecorder
 
         self.source, self.options, self.end_tokens = source, options, end_tokens
@@ -60,6 +61,8 @@ class Engine:
         for name in set(source.config.get("architectures") or ()) & ModelRegistry.models.keys():
             # Given the class itself, vLLM does not start a second interpreter on every rank to inspect it.
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+        if not self.cuda:
+            choose_packing(options.packs)
         environment = dict(os.environ)
         with source.as_folder() as folder:
             self.llm = LLM(str(folder), **self._arguments())
@@ -113,7 +116,7 @@ class Engine:
             at_once = max(options.max_tokens, options.max_sequences, 1024)
             arguments.update(enforce_eager=True, enable_chunked_prefill=False, max_num_batched_tokens=at_once)
             if not model.recurrent:
-                arguments.update(block_size=32)  # only whole blocks of a prompt are shared, and the default is 128
+                arguments.update(block_size=32, scheduler_cls="grpo.rollout.groups.GroupScheduler")
         return arguments | dict(options.extra)
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -125,7 +128,7 @@ class Engine:
             for name, tensor in tensors:
                 yield name, tensor
                 if model.tied and name == model.embedding:
-                    yield HEAD, tensor  # a reload unties the two
+                    yield HEAD, tensor  # a layer that is built anew is no longer tied
 
         reload(self.model, self.llm.llm_engine.vllm_config, with_head())
         if not self.llm.reset_prefix_cache():

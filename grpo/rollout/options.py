@@ -37,6 +37,7 @@ class EngineOptions:
     fp8: bool = False
     routes: bool = False
     real_weights: bool = False  # load the source's, since no trainer will send any
+    packs: bool = True  # on a CPU, lay the weights out for the kernels after each swap
     stop: tuple[str, ...] = ()  # strings that end a completion
     extra: Mapping[str, Any] = field(default_factory=dict)
 
