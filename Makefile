@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo lint lint-scripts format test test-slow test-gpu check-gpu-install
+.PHONY: setup demo lint lint-scripts format test test-slow test-gpu bench check-gpu-install
 
 setup:
 	@scripts/setup.sh
@@ -34,6 +34,11 @@ test-slow: setup
 # PYTHON=python runs these in an environment of your own, such as the Docker image's.
 test-gpu: $(if $(PYTHON),,setup)
 	$(or $(PYTHON),$(BIN)/python) -m pytest -m gpu -rs tests/test_gpu.py
+
+# TRL is installed for this alone. Its own dependencies are among the pins already.
+bench: setup
+	$(BIN)/uv pip install --quiet --python .venv --no-deps --require-hashes -r requirements/bench.txt
+	$(BIN)/python scripts/bench_trl.py $(or $(ARGS),demo)
 
 # Needs a CUDA toolkit but no GPU, and compiles for half an hour or more.
 GPU_VENV ?= .venv-gpu

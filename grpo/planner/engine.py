@@ -80,7 +80,8 @@ def serving(settings: Settings, model: Architecture, tp: int, ranks: int, cuda: 
 
     tokens = extra.get("max_num_batched_tokens") or max(PREFILL_TOKENS[cuda], 0 if cuda else settings.longest)
     sampling = 4 * 4 * sequences * model.vocab  # float32 logits, log-probs, probabilities and the sampler's noise
-    tables = (1 if model.tied and cuda else 2) * _numel([model.embedding_weight], tp)  # a CPU may pack a tied head
+    one_table = model.tied and cuda and not model.sizes(Mamba)  # a CPU may pack a tied head, and Nemotron-H never ties
+    tables = (1 if one_table else 2) * _numel([model.embedding_weight], tp)
     return Serving(
         weights=in_layers * (1 if settings.libraries.rollout_fp8 else size) + tables * size,
         activations=int(tokens) * (4 * model.hidden + widest) * size + sampling,

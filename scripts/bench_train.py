@@ -1,0 +1,96 @@
+"""The trainer's forward and backward pass against transformers', on the same rollouts: time and peak memory.
+
+python scripts/bench_train.py --model M --rollouts runs/mine/rollouts/step_000001.jsonl
+
+No sample is skipped. transformers gets one group at a time, padded. Both use bfloat16 on a GPU, and float32 on a CPU.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import resource
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from grpo.rollout.records import read_rollouts
+from megatron_bridge.packing import Sample
+from megatron_bridge.source import Source
+
+Pass = Callable[[], float]  # leaves the gradient of the log-probs' sum, and returns that sum
+
+
+def with_transformers(source: Source, samples: list[Sample], dtype: str, _tokens: int) -> Pass:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=dtype)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    def run() -> float:
+        total = 0.0
+        model.zero_grad(set_to_none=False)
+        for prompt, group in itertools.groupby(samples, lambda sample: sample.prompt.tolist()):
+            targets = pad_sequence([torch.tensor(s.completion).long() for s in group], True, -1).to(model.device)
+            ids = torch.cat([targets.new_tensor(prompt).expand(len(targets), -1), targets[:, :-1].clamp(min=0)], 1)
+            logits = model(input_ids=ids, use_cache=False, logits_to_keep=targets.shape[1]).logits.float()
+            loss = -torch.nn.functional.cross_entropy(
+                logits.flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="sum"
+            )
+            loss.backward()
+            total += loss.item()
+        return total
+
+    return run
+
+
+def with_policy(source: Source, samples: list[Sample], dtype: str, tokens: int) -> Pass:
+    from megatron_bridge.layout import Layout
+    from megatron_bridge.options import Options
+    from megatron_bridge.policy import Distribution, Policy, Scores
+    from megatron_bridge.world import World
+
+    def loss(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+        return scores.logprobs.sum(), {"sum": scores.logprobs.detach().sum()}
+
+    options = Options("float32" if dtype == "float32" else "bfloat16", micro_batch_tokens=tokens)
+    policy = Policy(source, World.join(), Layout(), options)
+    return lambda: policy.backward(samples, loss, Distribution())["sum"]
+
+
+PASSES = {"transformers": with_transformers, "ours": with_policy}
+
+
+def measure(name: str, args: argparse.Namespace) -> tuple[float, float, float]:
+    """The best seconds, the peak GiB with the model, and the mean log-prob."""
+    cuda, source = torch.cuda.is_available(), Source.open(args.model)
+    samples = [Sample(r.prompt_ids, r.completion_ids) for r in read_rollouts(args.rollouts, source.architecture)]
+    tokens = args.micro_batch_tokens or (16384 if cuda else 768)
+    run, times = PASSES[name](source, samples, "bfloat16" if cuda else "float32", tokens), []
+    for _ in range(args.repeats):
+        started = time.perf_counter()
+        total = run()  # reading the sum waits for the device
+        times.append(time.perf_counter() - started)
+    peak = torch.cuda.max_memory_allocated() if cuda else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return min(times), peak / 2**30, total / sum(len(sample.completion) for sample in samples)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--rollouts", type=Path, required=True, help="A file of a run's rollouts/, or generate.py's.")
+    parser.add_argument("--micro-batch-tokens", type=int)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    for name in PASSES:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # so that each has its own peak
+            seconds, gib, logprob = process.submit(measure, name, args).result()
+        print(f"{name:13} {seconds:7.3f} s  peak {gib:.2f} GiB  mean log-prob {logprob:.5f}")
+
+
+if __name__ == "__main__":
+    main()
