@@ -226,7 +226,7 @@ class Parallelism(Section):
     recompute: Literal["none", "selective", "full"] = "none"
     """Recompute activations in the backward pass, to save memory."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens that a rank trains on at once. Default: as many as the memory plan allows, up to 1024 on a CPU."""
+    """Tokens that a rank trains on at once. Default: as many as the memory plan allows, up to 768 on a CPU."""
     memory_check: bool = True
     """Refuse a layout that the memory plan says can't fit."""
 
@@ -235,7 +235,7 @@ class Libraries(Section):
     """The libraries"""
 
     share_prompts: bool = True
-    """Put a group's prompt through the trainer once. The gradient is the same."""
+    """Put what a group's samples begin with through the trainer once. The gradient is the same."""
     skip_zero_advantages: bool = True
     """Leave samples that add nothing to the gradient out of the training pass."""
     offload: bool | None = None

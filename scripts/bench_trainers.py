@@ -14,7 +14,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GROUP, LR, EVAL_ROWS, EVAL_EVERY = 4, 8, 1e-5, 64, 5
 PROMPT_TOKENS = {"demo": 64, "gsm8k": 320, "long": 512}
 NEW_TOKENS = {"demo": 16, "gsm8k": 128, "long": 16}
-TRAINERS = ("trl", "trl-vllm", "ours", "ours-no-skip")
+TRAINERS = ("ours", "ours-no-skip", *(f"{mode}-{n}" for mode in ("trl", "trl-vllm") for n in (1, 2, 4, 8, 16, 32)))
 
 
 def wait_for_turn() -> None:
@@ -44,7 +44,7 @@ def ours(name: str, folder: Path, workload: str, steps: int, evaluates: bool) ->
 
 
 def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> None:
-    """Its rewards count as generation. With vLLM, so does its weight sync."""
+    """`name` ends in the samples of a micro-batch. Rewards count as generation. With vLLM, so does its weight sync."""
     import datasets
     import numpy as np
     import transformers
@@ -52,7 +52,8 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
 
     from grpo.rewards import math_reward
 
-    if name == "trl-vllm":
+    uses_vllm, at_once = "vllm" in name, int(name.rpartition("-")[2])
+    if uses_vllm:
         _make_vllm_work_for_trl()
     lines: list[dict[str, float]] = []
 
@@ -80,7 +81,6 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
             if "eval_reward" in logs:
                 lines[-1]["eval/reward"] = logs["eval_reward"]
 
-    at_once = PROMPTS * GROUP if workload == "demo" else GROUP  # more would not fit in 24 GiB
     config = GRPOConfig(
         output_dir=str(folder / name),
         max_steps=steps,
@@ -93,7 +93,7 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
         epsilon_high=0.28,
         shuffle_dataset=False,
         gradient_checkpointing=False,  # on by default, and slower
-        use_vllm=name == "trl-vllm",
+        use_vllm=uses_vllm,
         vllm_max_model_length=PROMPT_TOKENS[workload] + NEW_TOKENS[workload],
         vllm_importance_sampling_correction=False,  # on by default, and a second forward pass
         bf16=False,
@@ -101,7 +101,7 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
         model_init_kwargs={"dtype": "float32"},
         eval_strategy="steps" if evaluates else "no",
         eval_steps=EVAL_EVERY,
-        per_device_eval_batch_size=at_once,
+        per_device_eval_batch_size=max(at_once, GROUP),
         num_generations_eval=1,
         save_strategy="no",
         report_to="none",

@@ -1,9 +1,10 @@
 """Us and TRL's GRPOTrainer, with the same model, prompts, reward, precision and CPU cores.
 
-make bench ARGS="demo|gsm8k|long [--steps 10] [--target 0.5] [--who trl ours]"
+make bench ARGS="demo|gsm8k|long [--steps 10] [--target 0.5] [--who trl-8 trl-vllm-8 ours]"
 
 Each trainer is a process of its own. They take one step each in turn while the others are stopped, so that a machine
-whose speed drifts is the same machine for all. The ratios are to the first one.
+whose speed drifts is the same machine for all. The ratios are to the first one. TRL generates with
+transformers or with vLLM, and the number in its name is the samples of a micro-batch.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from grpo.config import Data
 from grpo.data.sources import Arithmetic, open_rows
 
 FILLER = "The weather was mild, and the market by the river was busy all day. " * 30  # brings a prompt to 512 tokens
+FASTEST_TRL = {"demo": "trl-8", "gsm8k": "trl-4", "long": "trl-vllm-2"}
 PHASES = ("generate", "reward", "train", "swap")
 
 
@@ -102,10 +104,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", choices=list(NEW_TOKENS))
     parser.add_argument("--steps", type=int, default=10, help="How many are timed. Default: 10.")
-    parser.add_argument("--who", nargs="+", choices=TRAINERS, default=["trl", "ours", "ours-no-skip"])
+    parser.add_argument("--who", nargs="+", choices=TRAINERS, metavar="TRAINER", help=f"Of {TRAINERS}.")
     parser.add_argument("--target", type=float, help="Go on to this held-out reward, for at most 3 times the steps.")
     parser.add_argument("--gsm8k", default="openai/gsm8k:main", help="Where GSM8K is, as for --data.")
     args = parser.parse_args()
+    args.who = args.who or [FASTEST_TRL[args.workload], "ours", "ours-no-skip"]
     if args.steps < 1 or len(set(args.who)) < len(args.who):
         parser.error("--steps must be 1 or more, and --who must name each trainer once")
     most, contenders = args.steps * (3 if args.target else 1), []

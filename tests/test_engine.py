@@ -34,7 +34,7 @@ def swap_only_once():
         load(engine, tensors)
         Engine.load_weights = lambda engine, tensors: list(tensors)
 
-    Engine.load_weights = once
+    Engine.load_weights, Engine.spare_memory = once, lambda engine: []
 
 
 def set_variable(name, value):
@@ -129,6 +129,7 @@ def swap_and_count(folder):
     engine, weights = Engine(Source.open(str(folder)), World.join(), options, [1], None), runs.tensors(folder)
     with LiveTensors() as live:
         engine.load_weights(sorted(weights.items()))
+    assert sum(weight.nbytes for weight in engine.spare_memory()) >= sum(weight.nbytes for weight in weights.values())
     assert live.largest < min(tensor.nbytes for tensor in weights.values() if tensor.ndim == 2)
 
     rng, rows = np.random.default_rng(0), []

@@ -74,7 +74,10 @@ def serving(settings: Settings, model: Architecture, tp: int, ranks: int, cuda: 
     sequences = int(extra.get("max_num_seqs") or sequences_at_once(settings, tp, ranks, cuda))
     least, most = sequence, sequence * (sequences + 1)  # vLLM keeps a block for itself
     if not cuda:
-        least, most = 4 * sequence, max(min(sequence * sequences, CPU_CACHE_BYTES), 4 * sequence)
+        prompt = min(settings.data.max_prompt_tokens or 0, settings.longest)
+        shared = max(prompt - block, 0) * per_token * (not model.recurrent)  # a group's samples have one copy of it
+        filled = (sequence - shared) * sequences + shared * math.ceil(sequences / settings.sampling.group_size)
+        least, most = 4 * sequence, max(min(int(filled), CPU_CACHE_BYTES), 4 * sequence)
     if given := extra.get("kv_cache_memory_bytes"):
         least = most = int(given)
 

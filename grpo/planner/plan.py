@@ -15,6 +15,7 @@ from megatron_bridge.layout import Layout
 
 GIB = 2**30
 MOST_TOKENS = {False: 768, True: 16384}  # in a micro-batch that the plan chooses, on a CPU and on a GPU
+ENOUGH_CPU_TOKENS = 512  # more gain a CPU little speed, unless they keep a group with its prompt
 LEAST_TOKENS = 256
 PROCESS_BYTES = {False: GIB * 3 // 4, True: 6 * GIB}  # host memory of a rank's interpreter and libraries
 # On a GPU, what is not a tensor: the CUDA context, NCCL's buffers, CUDA graphs and workspaces; and fragmentation.
@@ -140,7 +141,9 @@ class Planner:
         """To try, largest first. Below the longest sample, fewer tokens would save nothing."""
         if given := self.settings.layout.micro_batch_tokens:
             return [given]
-        counts = [MOST_TOKENS[self.hardware.cuda]]
+        s, counts = self.settings.sampling, [MOST_TOKENS[self.hardware.cuda]]
+        if not self.hardware.cuda:
+            counts = [min(counts[0], max(ENOUGH_CPU_TOKENS, self.prompt + s.group_size * (s.max_new_tokens or 0)))]
         least = max(math.ceil(self.longest / layout.cp), LEAST_TOKENS)
         while counts[-1] > least:
             counts.append(max(counts[-1] // 2, least))

@@ -18,6 +18,7 @@ from megatron_bridge.packing import Ids
 from megatron_bridge.source import Source
 from megatron_bridge.world import World
 
+HEAP_BYTES = 32 << 20  # malloc reuses smaller blocks; larger ones would cost page faults at every step
 STOP_POLL = 8  # engine steps between a replica's looks at the stop flag
 
 
@@ -141,6 +142,13 @@ class Engine:
     def wake(self, part: str) -> None:
         """`part` is "weights" or "kv_cache"."""
         self.llm.wake_up([part])
+
+    def spare_memory(self) -> list[Tensor]:
+        """Weights that a CPU engine can free between its turns. vLLM's own sleep frees nothing there."""
+        from grpo.rollout.reload import is_plain
+
+        weights = (p for layer in self.model.modules() if is_plain(layer) for p in layer.parameters(recurse=False))
+        return [] if self.cuda else [weight for weight in weights if weight.nbytes < HEAP_BYTES]
 
     def generate(self, requests: Sequence[Request], stopping: Callable[[], bool]) -> Iterator[tuple[int, Completion]]:
         """Completions as they finish, by their request's position. Ends early once `stopping` says so."""

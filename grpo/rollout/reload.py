@@ -25,7 +25,7 @@ from grpo.rollout.cpu_weights import plain_linear
 @torch.no_grad()
 def reload(model: Any, config: Any, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """vLLM's own reload_weights would leave a partly written layer as it is."""
-    in_place = {name: layer for name, layer in model.named_modules() if _is_plain(layer)}
+    in_place = {name: layer for name, layer in model.named_modules() if is_plain(layer)}
     rebuilt = {name: layer for name, layer in model.named_modules() if name not in in_place}
     # Each source tensor fills whole rows, so a mark in each row shows any that is missing.
     marks = [
@@ -50,7 +50,7 @@ def reload(model: Any, config: Any, tensors: Iterable[tuple[str, Tensor]]) -> No
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
-def _is_plain(layer: Any) -> bool:
+def is_plain(layer: Any) -> bool:
     if type(getattr(layer, "quant_method", None)) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
         return layer.weight.is_cuda or getattr(layer, "cpu_linear", None) is plain_linear
     return type(layer) is RMSNorm

@@ -27,6 +27,7 @@ class Turns:
         self.state = Parking(
             (view for parts in optimizer.state().values() for view in parts.values()), but_not=parameters
         )
+        self.lent = Parking(engine.spare_memory(), keep_values=False)  # to the trainer's activations
         self.engines_turn = False
         self.left_after_sleep: list[float] = []
 
@@ -34,6 +35,7 @@ class Turns:
         if self.engines_turn:
             return
         with self.phases("swap"):
+            self.lent.fetch()
             if self.offload:
                 self._park(self.gradients, self.state)
                 self.engine.wake("weights")
@@ -48,12 +50,14 @@ class Turns:
         self._record("memory/device_to_engine_gib")
 
     def to_trainer(self) -> None:
-        if self.engines_turn and self.offload:
+        if self.engines_turn:
             with self.phases("swap"):
-                self.engine.sleep()
-                self._watch(self._record("memory/device_after_sleep_gib"))
-                for parking in (self.parameters, self.state, self.gradients):
-                    parking.fetch()
+                if self.offload:
+                    self.engine.sleep()
+                    self._watch(self._record("memory/device_after_sleep_gib"))
+                    for parking in (self.parameters, self.state, self.gradients):
+                        parking.fetch()
+                self.lent.park()
         self.engines_turn = False
         self._record("memory/device_to_trainer_gib")
 
