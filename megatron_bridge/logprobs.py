@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_bridge.tables import already_added
+
 # Tokens x vocabulary rows of one tile of float32 logits. A CPU's stays in cache; a GPU's keeps its cores busy.
 TILE = {"cpu": (512, 2048), "cuda": (4096, 8192)}
 
@@ -42,6 +44,19 @@ def token_logprobs_and_entropy(
     vocab_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As token_logprobs, with each token's entropy in nats, which is differentiable too."""
+    return head_scores(hidden, weight, targets, temperature, group, vocab_size, None)
+
+
+def head_scores(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    temperature: float,
+    group: dist.ProcessGroup | None,
+    vocab_size: int | None,
+    main_grad: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """If there is a `main_grad`, the weight's gradient is added to that, and autograd gets an empty one."""
     if hidden.ndim != 2 or weight.shape[1:] != hidden.shape[1:] or targets.shape != hidden.shape[:1]:
         shapes = ", ".join(str(list(x.shape)) for x in (hidden, weight, targets))
         raise ValueError(f"Expected [tokens, hidden], [vocabulary shard, hidden] and [tokens], but got {shapes}.")
@@ -54,7 +69,7 @@ def token_logprobs_and_entropy(
     first = shard * len(weight)
     real_rows = min(max(vocab_size - first, 0), len(weight))
     result: tuple[Tensor, Tensor] = _FusedHead.apply(
-        hidden, weight, targets.long() - first, real_rows, temperature, group if shards > 1 else None
+        hidden, weight, targets.long() - first, real_rows, temperature, group if shards > 1 else None, main_grad
     )
     return result
 
@@ -117,6 +132,7 @@ class _FusedHead(torch.autograd.Function):
         real_rows: int,
         temperature: float,
         group: dist.ProcessGroup | None,
+        main_grad: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         kernels, (tile_tokens, tile_rows) = _tile_kernels(hidden.device), TILE.get(hidden.device.type, TILE["cuda"])
         running = hidden.new_zeros((4, len(hidden)), dtype=torch.float32)  # tile_statistics so far, and z[target]
@@ -142,7 +158,7 @@ class _FusedHead(torch.autograd.Function):
         _, mass, moment, chosen = running
         log_total, entropy = peak + mass.log(), mass.log() - moment / mass
         ctx.save_for_backward(hidden, weight, targets, log_total, entropy)
-        ctx.settings = real_rows, temperature, group
+        ctx.settings = real_rows, temperature, group, main_grad
         ctx.set_materialize_grads(False)
         return chosen - log_total, entropy
 
@@ -150,26 +166,26 @@ class _FusedHead(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, log_total, entropy = ctx.saved_tensors
-        real_rows, temperature, group = ctx.settings
+        real_rows, temperature, group, main_grad = ctx.settings
         kernels, (tile_tokens, tile_rows) = _tile_kernels(hidden.device), TILE.get(hidden.device.type, TILE["cuda"])
         d_outputs = [torch.zeros_like(entropy) if d_logprobs is None else d_logprobs, d_entropy]
         per_token = torch.stack([log_total, entropy, *(d / temperature for d in d_outputs if d is not None)])
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        trains, d_weight = ctx.needs_input_grad[1], None
+        if trains:
+            d_weight = torch.zeros_like(weight) if main_grad is None else already_added(weight)
 
         for rows in _blocks(real_rows, tile_rows):
-            d_rows = torch.zeros_like(weight[rows], dtype=torch.float32)
+            d_rows = torch.zeros_like(weight[rows], dtype=torch.float32) if main_grad is None else main_grad[rows]
             for tokens in _blocks(len(hidden), tile_tokens):
                 logits, columns = _product(hidden[tokens], weight[rows].T), targets[tokens] - rows.start
                 d_logits = kernels.tile_gradient(logits, 1 / temperature, per_token[:, tokens], columns, hidden.dtype)
                 d_hidden[tokens] += _product(d_logits, weight[rows])
-                if d_weight is not None:
+                if trains:
                     d_rows += _product(d_logits.T, hidden[tokens])
-            if d_weight is not None:
+            if d_weight is not None and main_grad is None:
                 d_weight[rows] = d_rows
 
-        if d_weight is not None:
-            d_weight[real_rows:] = 0
         if group is not None:
             dist.all_reduce(d_hidden, group=group)
-        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None, None

@@ -13,7 +13,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from megatron_bridge import packing
+from megatron_bridge import packing, patch, tables
 from megatron_bridge.blocks import Attention, Experts
 from megatron_bridge.cpu.adapt import adapt
 from megatron_bridge.flops import forward_flops
@@ -22,7 +22,7 @@ from megatron_bridge.layers.adapter import Adapters
 from megatron_bridge.layers.context import Rope, context_of
 from megatron_bridge.layers.kernels import Kernels
 from megatron_bridge.layout import Layout, Place
-from megatron_bridge.logprobs import token_logprobs_and_entropy
+from megatron_bridge.logprobs import head_scores
 from megatron_bridge.lora import is_adapter
 from megatron_bridge.model import build_model, match_parameters, transformer_config, wrap_in_ddp
 from megatron_bridge.muon import enable_muon
@@ -85,6 +85,7 @@ class Policy:
         self.dtype: torch.dtype = getattr(torch, options.dtype)
         self.kernels = Kernels.available(world.device)
         self.kernels.install_stand_ins()
+        patch.apply([tables.LOOKUP])
         if options.muon:
             enable_muon()
         if world.device.type == "cpu":
@@ -235,13 +236,14 @@ class Policy:
         )
         if self.layout.tp > 1:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, tp_group)
-        logprobs, entropy = token_logprobs_and_entropy(
+        logprobs, entropy = head_scores(
             hidden.index_select(0, rows),
             weight,
             targets,
             temperature=distribution.temperature * model.logit_divisor,
             group=tp_group,
             vocab_size=min(distribution.vocab or model.vocab, model.vocab),
+            main_grad=vars(weight).get("main_grad"),
         )
         mine = torch.stack([logprobs, entropy if self.options.entropy_gradient else entropy.detach()]).index_select(
             1, copies

@@ -32,4 +32,6 @@ class LiveTensors(TorchDispatchMode):
 
 
 def storages(tree):
-    return [x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and not x.is_meta]
+    return [
+        x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and not (x.is_meta or x.is_sparse)
+    ]

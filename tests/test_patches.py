@@ -98,6 +98,30 @@ def test_the_optimizer_still_needs_cuda_type_names(models):
     on_ranks(1, without_type_names, models("llama"))
 
 
+def largest_tensors(folder):
+    from memory import LiveTensors
+    from megatron_bridge import patch, tables
+    from megatron_bridge.layout import Layout
+    from megatron_bridge.options import Options
+    from megatron_bridge.packing import Sample
+    from megatron_bridge.policy import Distribution, Policy
+    from megatron_bridge.source import Source
+    from megatron_bridge.world import World
+
+    policy, found = Policy(Source.open(str(folder)), World.join(), Layout(), Options()), []
+    for functions in (tables.LOOKUP.value, torch.nn.functional):
+        patch.apply([tables.LOOKUP._replace(value=functions)])
+        with LiveTensors() as live:
+            policy.backward([Sample(np.arange(5), np.arange(3))], lambda s: (s.logprobs.sum(), {}), Distribution())
+        found.append(live.largest / (4 * policy.source.architecture.vocab * policy.source.architecture.hidden))
+    return found
+
+
+def test_only_the_stock_embedding_makes_a_gradient_as_large_as_its_table(models):
+    ours, stock = on_ranks(1, largest_tensors, models("llama", vocab_size=16384))[0]
+    assert ours < 0.2 and stock == 1
+
+
 def copied_by_gloo():
     """Bytes that each collective takes in a group of one, as it stands and as it is patched."""
     import re

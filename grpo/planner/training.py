@@ -97,7 +97,7 @@ class Trainer:
         tile, trains = 4 * tokens * rows, not self.options.lora
         # A CPU multiplies float32 copies of the two factors.
         copies = 4 * (tokens + rows) * hidden * (self.size != 4 and not self.kernels.cuda)
-        gradients = 4 * batch.targets * hidden + 4 * rows * hidden + shard * hidden * self.size * trains
+        gradients = 4 * batch.targets * hidden + 4 * rows * hidden * (not trains)
         product = 4 * max(tokens, rows * trains) * hidden
         # Backward has the logits, the last tile until this one is done, and two more for the entropy's gradient.
         tiles = 1 + (batch.targets > tokens or shard > rows) + 2 * self.options.entropy_gradient
@@ -108,10 +108,8 @@ class Trainer:
         costs = [layer_cost(layer.kind, p) for layer in self.layers]
         if recompute == "full":  # a layer's own count includes its input, and not the output that is made again
             costs = [cost.recomputed(0)._replace(kept=p.residual).beside(p.residual) for cost in costs]
-        table = 0 if p.lora else math.ceil(model.vocab / layout.tp) * model.hidden * self.size
-        # A tied head's gradient waits for the embedding's, through the backward pass of every layer.
-        waiting = table * (model.tied and layout.pp == 1)
-        embedding = step(0, p.whole + p.gathered + table + 2 * waiting)
+        # Its gradient is added to the buffer in float32.
+        embedding = step(0, p.whole * (1 + 4 / self.size * (self.size != 4)) + p.gathered)
         attention = model.sizes(Attention)
         rotation = step(p.rows_of(attention.head_size) if attention and model.rope else 0)
         tiles, chosen = self.logprob_pass(layout, batch), batch.targets * model.hidden * self.size
@@ -121,8 +119,8 @@ class Trainer:
 
         stages = []
         for i, (kinds, state) in enumerate(zip(self._kinds(layout), self.states(layout), strict=True)):
-            layers = chain(costs[kind] for kind in kinds).beside(waiting)
-            last = [p.norm(p.residual).beside(waiting), head] if i == layout.pp - 1 else [step(p.residual)]
+            layers = chain(costs[kind] for kind in kinds)
+            last = [p.norm(p.residual), head] if i == layout.pp - 1 else [step(p.residual)]
             one = chain([rotation, *[embedding] * (i == 0), layers, *last])
             # One forward, one backward: a stage has a micro-batch under way for itself and each later stage.
             others = layout.pp - 1 - i
