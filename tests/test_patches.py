@@ -99,7 +99,6 @@ def test_the_optimizer_still_needs_cuda_type_names(models):
 
 
 def largest_tensors(folder):
-    from memory import LiveTensors
     from megatron_bridge import patch, tables
     from megatron_bridge.layout import Layout
     from megatron_bridge.options import Options
@@ -107,6 +106,7 @@ def largest_tensors(folder):
     from megatron_bridge.policy import Distribution, Policy
     from megatron_bridge.source import Source
     from megatron_bridge.world import World
+    from memory import LiveTensors
 
     policy, found = Policy(Source.open(str(folder)), World.join(), Layout(), Options()), []
     for functions in (tables.LOOKUP.value, torch.nn.functional):
