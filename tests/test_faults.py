@@ -107,6 +107,18 @@ def test_a_long_generation_is_abandoned_and_a_second_job_refused(models, tmp_pat
     assert time.monotonic() - started < 120
 
 
+def test_a_rank_keeps_its_own_reason_and_tells_the_others(tmp_path, monkeypatch):
+    from grpo.run.stop import Stop
+
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    late, other = Stop(tmp_path / "STOP", 1e-3), Stop(tmp_path / "STOP", None)
+    assert late.requested() and other.requested() and other.reason == "the time limit"
+    assert [file.name for file in tmp_path.iterdir()] == ["STOP"]
+    (tmp_path / "STOP").write_text("")
+    late = Stop(tmp_path / "STOP", 1e-3)
+    assert late.requested() and late.reason == "the time limit"
+
+
 def in_step_2_on_rank_1(action):
     from grpo.update import Learner
 

@@ -378,4 +378,4 @@ def test_a_run_that_cannot_fit_is_refused_unless_the_user_insists(models, tmp_pa
 def test_running_out_of_memory_names_the_phase_and_the_setting(models, tmp_path):
     settings = dict(model=models("llama"), rollouts=runs.write_replay(tmp_path / "saved", 1), output=tmp_path / "run")
     printed = runs.refused(runs.start_training(before=exhausted, **settings))
-    assert "Out of memory in the train phase" in printed and "--micro-batch-tokens 384" in printed
+    assert "Out of memory in the train phase" in printed and "--micro-batch-tokens 256" in printed

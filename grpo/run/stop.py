@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import time
+import uuid
 from pathlib import Path
 from types import FrameType
 
@@ -35,8 +36,13 @@ class Stop:
 
     def _request(self, reason: str) -> None:
         self.reason = self.reason or reason
-        with contextlib.suppress(OSError), self.file.open("x") as file:
-            file.write(reason)
+        with contextlib.suppress(OSError):
+            if not self.file.exists():  # it appears whole, or another rank could take it for a user's empty one
+                draft = self.file.with_name(f".{self.file.name}.{uuid.uuid4().hex}")
+                draft.touch()
+                with contextlib.suppress(OSError):  # on a full disk, an empty one still stops the others
+                    draft.write_text(reason)
+                draft.replace(self.file)
 
     def requested(self, fresh: bool = False) -> bool:
         """As far as this rank knows. Unless `fresh`, it looks at the file system at most once a second."""
@@ -45,7 +51,7 @@ class Stop:
             if time.time() > self.deadline:
                 self._request("the time limit")
             with contextlib.suppress(OSError):
-                self.reason = self.file.read_text(errors="replace").strip() or "the stop file"
+                self.reason = self.reason or self.file.read_text(errors="replace").strip() or "the stop file"
         return bool(self.reason)
 
 
