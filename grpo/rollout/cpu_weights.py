@@ -13,9 +13,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from megatron_bridge import patch
 
+FEW_ROWS = 32  # oneDNN keeps a kernel for each number of rows, so memory would grow with every new prompt length
+
 
 def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """oneDNN on a matrix as it lies. For few rows, torch's own product takes up to twice as long."""
+    if len(x) > FEW_ROWS:
+        return torch.nn.functional.linear(x, weight, bias)
     result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return result
 
