@@ -55,6 +55,10 @@ class World:
         node_group, _ = dist.new_subgroups_by_enumeration(nodes, timeout=timeout, backend="gloo")
         return World(rank, size, device, nodes, host_group, node_group, timeout)
 
+    def barrier(self) -> None:
+        """Wait until every rank has come here. This does not wait for the device: see `synchronize`."""
+        dist.barrier(self.host_group)
+
     def gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         return _gather(value, self.host_group)
