@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_bridge import network
+
 
 @dataclass(frozen=True)
 class World:
@@ -25,16 +27,16 @@ class World:
         alone = "RANK" not in os.environ
         if alone:
             os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-        rank, size, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+        rank = int(os.environ["RANK"])
+        size = int(os.environ["WORLD_SIZE"])
+        local_rank = int(os.environ["LOCAL_RANK"])
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if size == local_size:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        network.raise_resource_limits()
         if torch.cuda.is_available():
             device = torch.device("cuda", local_rank)
             torch.cuda.set_device(device)
-            if os.path.exists(
-                "/usr/local/cuda/bin/nvcc"
-            ):  # else fla compiles with pip's nvcc, which refuses pip's headers
+            # Without CUDA_HOME, fla compiles with pip's nvcc, which refuses pip's headers.
+            if os.path.exists("/usr/local/cuda/bin/nvcc"):
                 os.environ.setdefault("CUDA_HOME", "/usr/local/cuda")
         else:
             device = torch.device("cpu")
@@ -44,6 +46,7 @@ class World:
         store = dist.HashStore() if alone else next(dist.rendezvous("env://", timeout=timeout))[0]
         # torchrun keeps its store when it restarts the ranks, and in it the addresses of the dead ones.
         store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        network.choose_interface(store, rank=rank, world_size=size, local_world_size=local_size)
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         # NCCL makes its communicator in the first collective, which must have every rank in it.
