@@ -44,18 +44,33 @@ export PET_MASTER_ADDR PET_MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 
 export PET_NNODES=$SLURM_JOB_NUM_NODES PET_NPROC_PER_NODE=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-8}}
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600 # after a SIGTERM, time to save; the default is 30 s
 
-# Hundreds of ranks that compile into one shared home folder corrupt each other's caches.
-cache=${NODE_CACHE:-/tmp/grpo-cache-$(id -u)}
-export TRITON_CACHE_DIR=$cache/triton TORCHINDUCTOR_CACHE_DIR=$cache/inductor VLLM_CACHE_ROOT=$cache/vllm
-export CUDA_CACHE_PATH=$cache/cuda FLASHINFER_WORKSPACE_BASE=$cache/flashinfer
-export HF_HOME=${HF_HOME:-$HOME/.cache/huggingface}
+# Models and data stay where --prefetch put them, so this comes before XDG_CACHE_HOME changes.
+export HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}
+
+# The libraries compile into the home folder. In a container that is read-only, and where it is shared, hundreds of
+# ranks corrupt each other's caches.
+cache=$(realpath --canonicalize-missing --no-symlinks "${NODE_CACHE:-/tmp/grpo-cache-$(id -u)}")
+export XDG_CACHE_HOME=$cache/xdg
+export CUDA_CACHE_PATH=$cache/cuda
+export CUTE_DSL_CACHE_DIR=$cache/cute-dsl
+export FLASHINFER_WORKSPACE_BASE=$cache/flashinfer
+export HUMMING_CACHE_DIR=$cache/humming/cache
+export HUMMING_TMP_DIR=$cache/humming/tmp
+export QUACK_CACHE_DIR=$cache/quack
+export TILELANG_CACHE_DIR=$cache/tilelang
+export TORCH_EXTENSIONS_DIR=$cache/torch-extensions
+export TORCHINDUCTOR_CACHE_DIR=$cache/inductor
+export TRITON_CACHE_DIR=$cache/triton
+export TRTLLM_DG_CACHE_DIR=$cache/trtllm-deep-gemm
+export TVM_FFI_CACHE_DIR=$cache/tvm-ffi
+export VLLM_CACHE_ROOT=$cache/vllm
 
 step=(srun --ntasks-per-node=1 --kill-on-bad-exit=1 --open-mode=append --output="$output/logs/node_%n.log")
 [[ -n ${SLURM_CPUS_ON_NODE:-} ]] && step+=(--cpus-per-task="$SLURM_CPUS_ON_NODE")
 if [[ -n ${IMAGE:-} ]]; then
   mkdir -p "$HF_HOME"
   step+=(--container-image="$IMAGE" --container-workdir="$PWD")
-  step+=(--container-mounts="$PWD:$PWD,$output:$output,$HF_HOME:$HF_HOME${MOUNTS:+,$MOUNTS}")
+  step+=(--container-mounts="$PWD:$PWD,$output:$output,$HF_HOME:$HF_HOME,$cache:$cache${MOUNTS:+,$MOUNTS}")
   program=/opt/megatron-grpo/train.py
 else
   [[ -f train.py ]] || fail "There is no train.py in $PWD. Submit from the checkout, or set IMAGE."
@@ -64,11 +79,18 @@ else
   program=train.py
 fi
 
+# Outside the container, which can only mount a folder that exists.
+# shellcheck disable=SC2016 # $1 is the inner shell's
+srun --ntasks-per-node=1 bash -c 'mkdir -p "$1" && test -w "$1"' make-cache "$cache" ||
+  fail "Not every node can write to $cache. Set NODE_CACHE to a folder on each node's own disk."
+
 echo "$(date '+%F %T') Start $((${SLURM_RESTART_COUNT:-0} + 1)) on $PET_NNODES nodes. Follow it in $output/logs/node_0.log"
 out_of_time=
 trap 'out_of_time=yes' USR1
+# The first node's torchrun holds a socket for every rank of the job.
 # shellcheck disable=SC2016 # SLURM_NODEID is each node's own
-"${step[@]}" bash -c 'PET_NODE_RANK=$SLURM_NODEID exec torchrun "$@"' torchrun "$program" "${recipe[@]}" "$@" --output "$output" &
+on_each_node='ulimit -Sn hard; PET_NODE_RANK=$SLURM_NODEID exec torchrun "$@"'
+"${step[@]}" bash -c "$on_each_node" torchrun "$program" "${recipe[@]}" "$@" --output "$output" &
 job=$!
 
 # torchrun would pass a signal on, but then reports a failure even after a clean save. So use the stop file, again
