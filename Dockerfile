@@ -1,5 +1,5 @@
 # docker build -t megatron-grpo .
-# The devel image stays as the base of the result: vLLM, Triton and FlashInfer compile kernels as they run.
+# The devel image stays as the base of the result: Triton, TileLang and DeepGEMM compile kernels as they run.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04 AS base
 
 # Ubuntu replaces old package versions, so a pin here would only break the build.
@@ -17,6 +17,17 @@ ARG CUDA_ARCHS="80 90 100 103 120"
 COPY requirements /build/requirements
 COPY scripts/setup.sh scripts/install_gpu.sh scripts/nvcc_for_archs.sh /build/scripts/
 RUN --mount=type=cache,target=/root/.cache/uv UV_LINK_MODE=copy /build/scripts/install_gpu.sh /opt/venv
+
+# DeepEP compiles against the RDMA headers, which the result does not need.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends git libibverbs-dev \
+    && rm -rf /var/lib/apt/lists/*
+COPY scripts/install_deepep.sh /build/scripts/
+RUN /build/scripts/install_deepep.sh /opt/venv
+
+COPY scripts/install_flashinfer_kernels.sh /build/scripts/
+RUN /build/scripts/install_flashinfer_kernels.sh /opt/venv
 
 FROM base
 COPY --from=libraries /opt/venv /opt/venv
