@@ -6,7 +6,7 @@ from pathlib import Path
 from grpo.config import Settings
 from grpo.flags import flag
 from grpo.machine import Machine, rollout_tp
-from grpo.rollout.options import broken_engine_rules, check_engine_arguments
+from grpo.rollout.options import broken_engine_rules, check_engine_arguments, engine_dtype
 from grpo.run.folder import Folder
 from grpo.run.stop import seconds_of
 from megatron_bridge.architecture import Architecture
@@ -16,7 +16,7 @@ from megatron_bridge.errors import UserError
 from megatron_bridge.formats import check_fp8
 from megatron_bridge.layout import Layout
 from megatron_bridge.lora import factors_of
-from megatron_bridge.options import check_megatron_fields
+from megatron_bridge.options import check_dispatcher, check_megatron_fields
 
 
 def check_training(settings: Settings, model: Architecture, layout: Layout, machine: Machine) -> None:
@@ -65,27 +65,26 @@ def check_training(settings: Settings, model: Architecture, layout: Layout, mach
     if settings.model.fp8:
         check_fp8(model, layout)
     check_megatron_fields(settings.libraries.megatron_args)
+    check_dispatcher(settings.libraries.megatron_args)
 
 
 def check_engine(settings: Settings, model: Architecture, machine: Machine) -> None:
     def broken(tp: int) -> str | None:
-        return next(broken_engine_rules(model, tp, machine.ranks_per_node, machine.ranks, machine.cuda), None)
+        rules = broken_engine_rules(
+            model, tp, machine.ranks_per_node, machine.ranks, machine.cuda, fp8=settings.libraries.rollout_fp8
+        )
+        return next(rules, None)
 
     tp, libraries = rollout_tp(settings, machine), settings.libraries
+    if libraries.rollout_fp8 and not machine.cuda:
+        raise UserError("--rollout-fp8 needs a GPU. Leave it out.")
+    if libraries.rollout_fp8 and engine_dtype(model, settings.model.dtype) != "bfloat16":
+        raise UserError("--rollout-fp8 quantizes bfloat16 weights. Use --dtype bfloat16, or leave it out.")
     if rule := broken(tp):
         working = ", ".join(str(n) for n in range(1, machine.ranks + 1) if not broken(n))
         raise UserError(
             f"The engine's layout can't work: {rule}. Values of --rollout-tp that work: {working or 'none'}."
         )
     check_engine_arguments(libraries.vllm_args)
-    if libraries.rollout_fp8 and not machine.cuda:
-        raise UserError("--rollout-fp8 needs a GPU. Leave it out.")
-    if settings.model.router_replay and machine.cuda:
-        if tp > 1:
-            raise UserError(
-                "On GPUs, vLLM reports its routes only at --rollout-tp 1. Set that, or leave out --router-replay."
-            )
-        if libraries.vllm_args.get("enable_prefix_caching") is False:
-            raise UserError(
-                "vLLM reports its routes only with prefix caching. Turn it on, or leave out --router-replay."
-            )
+    if settings.model.router_replay and machine.cuda and libraries.vllm_args.get("enable_prefix_caching") is False:
+        raise UserError("vLLM reports its routes only with prefix caching. Turn it on, or leave out --router-replay.")

@@ -34,6 +34,7 @@ from grpo.run.stop import Stop, StoppedError, seconds_of
 from grpo.run.watchdog import Watchdog
 from grpo.trainer import build_trainer
 from grpo.update import Learner
+from grpo.warmup import warm_up
 from megatron_bridge.errors import UserError
 from megatron_bridge.world import World
 
@@ -89,11 +90,15 @@ def run_job(launch: Launch, output: Output, console: Console) -> None:
         if found:
             checkpoints.load(found)
 
+        turns = Turns(engine, optimizer, phases) if engine else None
+        if progress.step < (settings.run.steps or 0):
+            warm_up(optimizer.policy, turns, phases)
+
         actor: Actor
-        if isinstance(task, Task) and engine:
-            sampler = Sampler(world, engine, task.tokenizer, rewards, stop.requested)
+        if isinstance(task, Task) and turns:
+            sampler = Sampler(world, turns.engine, task.tokenizer, rewards, stop.requested)
             feed = Feed(task.train, settings.sampling.seed, progress.position)
-            actor = Sampling(settings, sampler, Turns(engine, optimizer, phases), feed, task.held_out, phases)
+            actor = Sampling(settings, sampler, turns, feed, task.held_out, phases)
         elif not isinstance(task, Task):
             actor = Replaying(task, progress.position)
 
@@ -115,7 +120,7 @@ def run_job(launch: Launch, output: Output, console: Console) -> None:
         replace_text(folder.status, status + "\n")
         folder.stop.unlink(missing_ok=True)
         _summarize(folder, status, run.progress.step, time.monotonic() - began, plan, progress.step)
-    world.gather(None)  # no rank ends while another still needs it
+    world.barrier()  # no rank ends while another still needs it
 
 
 def _claim_folder(launch: Launch, world: World) -> Folder:

@@ -19,6 +19,11 @@ def build_trainer(settings: Settings, source: Source, world: World, layout: Layo
     policy = Policy(source, world, layout, options)
     if cuda and (missing := policy.kernels.missing_for(source.architecture)):
         log.warning("Not installed: %s. Training uses torch's kernels instead, which are slower.", ", ".join(missing))
+    if cuda and layout.ep * layout.etp > len(world.nodes[0]) and "moe_token_dispatcher_type" not in options.megatron:
+        if policy.deep_ep:
+            log.info("Tokens reach other nodes' experts through DeepEP.")
+        else:
+            log.warning("Tokens reach other nodes' experts through NCCL. DeepEP is faster: see docs/cluster.md#deepep.")
     if options.share_prompts and not policy.shares_prompts:
         why = "recurrent layers" if source.architecture.recurrent else "context parallelism"
         log.info("With %s, a prompt goes through the trainer once a sample, not once a group.", why)

@@ -19,22 +19,38 @@ from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
 from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
-from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.enums import AttnBackend, AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
 from megatron_bridge.architecture import Architecture
 from megatron_bridge.blocks import Attention, DeltaNet, Experts, Mamba, Mlp
+from megatron_bridge.dispatch import recomputes_only_expert_activation
 from megatron_bridge.errors import UserError
-from megatron_bridge.layers.kernels import Kernels
+from megatron_bridge.kernels import Kernels
+from megatron_bridge.layers.libraries import modules_of
 from megatron_bridge.layers.recurrent import MambaScan
 from megatron_bridge.layers.router import Router
 from megatron_bridge.layout import Layout, Place, Shard
 from megatron_bridge.options import Options
 
 
-def transformer_config(model: Architecture, layout: Layout, options: Options, kernels: Kernels) -> TransformerConfig:
+def _selectively_recomputed(model: Architecture, layout: Layout, options: Options, kernels: Kernels) -> list[str]:
+    modules = ["core_attn"]
+    if model.sizes(Experts):
+        only_activation = recomputes_only_expert_activation(kernels, layout.ep * layout.etp)
+        modules.append("moe_act" if only_activation else "moe")
+    if model.sizes(DeltaNet):
+        modules.append("gdn")
+    if not (options.fp8 and model.sizes(DeltaNet)):  # in FP8, recomputing a norm needs a hook that delta nets lack
+        modules.append("layernorm")
+    return modules
+
+
+def transformer_config(
+    model: Architecture, layout: Layout, options: Options, kernels: Kernels, deep_ep: bool = False
+) -> TransformerConfig:
     dtype = getattr(torch, options.dtype)
     mlp, experts = model.sizes(Mlp), model.sizes(Experts)
     gated = mlp is None or mlp.gated
@@ -45,6 +61,7 @@ def transformer_config(model: Architecture, layout: Layout, options: Options, ke
         ffn_hidden_size=mlp.width if mlp else experts.width if experts else None,
         gated_linear_unit=gated,
         activation_func=torch.nn.functional.silu if gated else squared_relu,
+        bias_activation_fusion=gated and kernels.cuda,  # SwiGLU as one Triton kernel
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
         layernorm_zero_centered_gamma=model.zero_centered_norms,
@@ -62,12 +79,15 @@ def transformer_config(model: Architecture, layout: Layout, options: Options, ke
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=layout.etp if experts else None,
         variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",
+        moe_token_dispatcher_type="flex" if deep_ep else "alltoall",
         calculate_per_token_loss=True,  # gradients are summed, never averaged: the loss brings its own denominator
         transformer_impl="transformer_engine" if kernels.transformer_engine else "local",
         gradient_accumulation_fusion=kernels.transformer_engine,
         num_attention_heads=layout.tp,  # required even of a model without attention
     )
+    if kernels.transformer_engine:
+        # Where cuDNN has no kernel it then raises. Left to choose, it would silently pad every span to the longest.
+        fields.update(attention_backend=AttnBackend.fused)
     if attention := model.sizes(Attention):
         fields.update(
             num_attention_heads=attention.heads,
@@ -109,9 +129,7 @@ def transformer_config(model: Architecture, layout: Layout, options: Options, ke
     if options.recompute == "full":
         fields.update(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
     elif options.recompute == "selective":
-        # In FP8, recomputing a norm needs a hook that delta nets lack.
-        modules = ["core_attn", *["moe"] * bool(experts), *["gdn"] * bool(delta_net)]
-        modules += ["layernorm"] * (not (options.fp8 and delta_net))
+        modules = _selectively_recomputed(model, layout, options, kernels)
         fields.update(recompute_granularity="selective", recompute_modules=modules)
     if options.fp8:
         # Cached FP8 copies of the weights would stay on the device through the engine's turn.
@@ -147,7 +165,7 @@ class _MambaLayer(MambaLayer):
 
 def _stack_spec(model: Architecture, kernels: Kernels) -> ModuleSpec:
     """Norms stay modules of their own under Transformer Engine too, so one weight table serves both."""
-    backend, norm, core_attention = kernels.modules()
+    backend, norm, core_attention = modules_of(kernels)
     column, row = backend.column_parallel_linear(), backend.row_parallel_linear()
     residual_sum = _residual_sum(model.residual_scale)
     attention, mamba = model.sizes(Attention), model.sizes(Mamba)

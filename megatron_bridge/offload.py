@@ -1,10 +1,13 @@
 """Making room on the device: tensors keep their identity and their views while their memory is away."""
 
+import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+
+ALIGNMENT = 8  # bytes; any dtype can start at such an offset
 
 
 def host_buffer(nbytes: int, device: torch.device) -> Tensor:
@@ -13,8 +16,20 @@ def host_buffer(nbytes: int, device: torch.device) -> Tensor:
     if device.type == "cuda" and nbytes:
         runtime = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), nbytes, 0))
-        weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
+        # Views outlive the tensor that they were cut from, so it is the storage whose end is awaited.
+        weakref.finalize(buffer.untyped_storage(), runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
     return buffer
+
+
+def host_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies on the host, in one pinned buffer. A copy from pageable memory is several times slower, and blocks."""
+    sizes = [math.ceil(tensor.nbytes / ALIGNMENT) * ALIGNMENT for tensor in tensors]
+    buffer = host_buffer(sum(sizes), tensors[0].device)
+    copies = []
+    for tensor, block in zip(tensors, buffer.split(sizes), strict=True):
+        copy = block[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        copies.append(copy.copy_(tensor.detach()))
+    return copies
 
 
 class Parking:

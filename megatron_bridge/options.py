@@ -1,6 +1,7 @@
 """How a policy is built and trained, apart from its layout. Needs no torch."""
 
 import dataclasses
+import importlib.util
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -47,6 +48,17 @@ _FIXED = re.compile(
     r".*_parallel(_size)?|num_(layers|attention_heads|query_groups|moe_experts)|.*hidden_size|kv_channels|recompute_.*"
     r"|.*_dropout|params_dtype|bf16|fp16|fp8|calculate_per_token_loss|variable_seq_lengths|moe_router_topk"
 )
+
+
+def check_dispatcher(fields: Mapping[str, Any]) -> None:
+    """megatron-core would ask for DeepEP only once the engine is built."""
+    is_flex = fields.get("moe_token_dispatcher_type") == "flex" or fields.get("moe_enable_deepep")
+    backend = fields.get("moe_flex_dispatcher_backend", "deepep")
+    if is_flex and backend == "deepep" and not importlib.util.find_spec("deep_ep"):
+        raise UserError(
+            "--megatron-args asks for the flex dispatcher, which needs DeepEP, and that is not installed. "
+            "Use the Docker image, run scripts/install_deepep.sh, or leave the setting out."
+        )
 
 
 def check_megatron_fields(names: Collection[str]) -> None:

@@ -16,16 +16,19 @@ from torch import Tensor
 from megatron_bridge import packing, patch, tables
 from megatron_bridge.blocks import Attention, Experts
 from megatron_bridge.cpu.adapt import adapt
+from megatron_bridge.dispatch import uses_deep_ep
 from megatron_bridge.flops import forward_flops
 from megatron_bridge.formats import Format, quantized
+from megatron_bridge.kernels import Kernels
 from megatron_bridge.layers.adapter import Adapters
 from megatron_bridge.layers.context import Rope, context_of
-from megatron_bridge.layers.kernels import Kernels
+from megatron_bridge.layers.libraries import prepare_libraries
 from megatron_bridge.layout import Layout, Place
 from megatron_bridge.logprobs import head_scores
 from megatron_bridge.lora import is_adapter
 from megatron_bridge.model import build_model, match_parameters, transformer_config, wrap_in_ddp
 from megatron_bridge.muon import enable_muon
+from megatron_bridge.offload import host_copies
 from megatron_bridge.options import Options
 from megatron_bridge.packing import MicroBatch, Sample
 from megatron_bridge.quantize import fake_quantized, weight_range
@@ -83,8 +86,8 @@ class Policy:
     def __init__(self, source: Source, world: World, layout: Layout, options: Options) -> None:
         self.source, self.world, self.layout, self.options = source, world, layout, options
         self.dtype: torch.dtype = getattr(torch, options.dtype)
-        self.kernels = Kernels.available(world.device)
-        self.kernels.install_stand_ins()
+        self.kernels = _kernels_of(world.device)
+        prepare_libraries(self.kernels)
         patch.apply([tables.LOOKUP])
         if options.muon:
             enable_muon()
@@ -95,7 +98,9 @@ class Policy:
         self.rope = _rope(source, world.device)
 
         self.place = start_groups(layout, world, model.sizes(Experts) is not None)
-        config = transformer_config(model, layout, options, self.kernels)
+        ranks_per_node = len(world.nodes[0])
+        self.deep_ep = all(world.gather(uses_deep_ep(model, layout, options.dtype, ranks_per_node, self.kernels)))
+        config = transformer_config(model, layout, options, self.kernels, self.deep_ep)
         built = build_model(model, layout, self.place, config, self.kernels).to(world.device)
         self.table = options.lora.added_to(model) if options.lora else model
         shards = layout.shards(self.table, self.place)
@@ -132,7 +137,7 @@ class Policy:
     def keep_as_reference(self) -> None:
         """Under LoRA the base model is the reference, and there is nothing to keep."""
         if not self.adapters:
-            self.reference = [parameter.detach().to("cpu", copy=True) for _, parameter in self.parameters]
+            self.reference = host_copies([parameter for _, parameter in self.parameters])
 
     @contextlib.contextmanager
     def as_reference(self) -> Iterator[None]:
@@ -144,8 +149,8 @@ class Policy:
                 return
             for (_, parameter), other in zip(self.parameters, self.reference, strict=True):
                 mine = parameter.detach().clone()
-                parameter.data.copy_(other)
-                other.copy_(mine)
+                parameter.data.copy_(other, non_blocking=True)
+                other.copy_(mine, non_blocking=True)
 
         exchange()
         yield
@@ -254,6 +259,12 @@ class Policy:
         whole = mine.new_zeros(2, batch.completion_tokens).index_copy(1, slots, mine.detach())
         dist.all_reduce(whole, group=parallel_state.get_context_parallel_group())
         return whole.index_copy(1, slots, mine)
+
+
+def _kernels_of(device: torch.device) -> Kernels:
+    if device.type == "cuda":
+        return Kernels.for_gpu(torch.cuda.get_device_capability(device))
+    return Kernels()
 
 
 def _sharing_a_range(form: Format, weight: Weight) -> dist.ProcessGroup | None:

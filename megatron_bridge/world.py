@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_bridge import network
+from megatron_bridge.kernels import cuda_toolkit
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class World:
             device = torch.device("cuda", local_rank)
             torch.cuda.set_device(device)
             # Without CUDA_HOME, fla compiles with pip's nvcc, which refuses pip's headers.
-            if os.path.exists("/usr/local/cuda/bin/nvcc"):
-                os.environ.setdefault("CUDA_HOME", "/usr/local/cuda")
+            if toolkit := cuda_toolkit():
+                os.environ["CUDA_HOME"] = str(toolkit)
         else:
             device = torch.device("cpu")
             if local_size > 1:  # torchrun would leave each rank one thread, however many cores there are

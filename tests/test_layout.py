@@ -13,7 +13,7 @@ from layouts import CASES
 from megatron_bridge.errors import UserError
 from megatron_bridge.families import FAMILIES, architecture_of
 from megatron_bridge.families.config import Config
-from megatron_bridge.layers.kernels import Kernels
+from megatron_bridge.kernels import Kernels
 from megatron_bridge.layout import Layout, Place, broken_rule, check_layout
 from megatron_bridge.model import transformer_config
 from megatron_bridge.options import Options

@@ -29,7 +29,7 @@ from grpo.flags import RECIPES, read_recipe
 from grpo.launch import layout_of, resolved
 from grpo.machine import Machine, rollout_tp
 from grpo.planner import admit, engine, layers, training
-from grpo.planner.cost import Batch, Kernels
+from grpo.planner.cost import Batch
 from grpo.planner.plan import GIB, Choice, Hardware, Planner
 from grpo.planner.search import Search
 from grpo.planner.state import Held, state_of
@@ -39,6 +39,7 @@ from megatron_bridge.blocks import Experts
 from megatron_bridge.errors import UserError
 from megatron_bridge.families import architecture_of
 from megatron_bridge.families.config import Config
+from megatron_bridge.kernels import Kernels
 from megatron_bridge.layout import Layout
 from megatron_bridge.lora import Lora
 from megatron_bridge.options import Adam, Options

@@ -26,8 +26,9 @@ def build_all(folders, rank, port):
     check_imports.load_driver()
     from megatron_bridge.blocks import Experts
     from megatron_bridge.cpu.adapt import adapt
+    from megatron_bridge.kernels import Kernels
     from megatron_bridge.layers.adapter import Adapters
-    from megatron_bridge.layers.kernels import Kernels
+    from megatron_bridge.layers.libraries import prepare_libraries
     from megatron_bridge.layout import Layout
     from megatron_bridge.lora import Lora
     from megatron_bridge.model import build_model, match_parameters, transformer_config
@@ -36,11 +37,11 @@ def build_all(folders, rank, port):
     from megatron_bridge.source import Source
     from megatron_bridge.world import World
 
-    world, kernels, libraries = World.join(), Kernels(True, True, True), {}
+    world, kernels, libraries = World.join(), Kernels(True, True, True, True), {}
     from megatron.core.tensor_parallel import layers
 
     assert not layers._grad_accum_fusion_available  # or the patch of it is no longer needed
-    kernels.install_stand_ins()
+    prepare_libraries(kernels)
     # Transformer Engine asks about the device as it builds, and makes some small tensors there.
     device = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
     queries = dict(is_available=lambda: True, current_device=lambda: "cpu", get_device_properties=lambda *_: device)

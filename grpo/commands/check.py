@@ -81,4 +81,4 @@ def _check(flags: dict[str, Any], output: Output, console: Console) -> None:
             f"{settings.model.model} with {layout.flags} does not match transformers. Don't train this way."
         )
     log.info("%s with %s matches transformers, in all %d tensors.", settings.model.model, layout.flags, len(errors))
-    world.gather(None)
+    world.barrier()

@@ -110,4 +110,4 @@ def _generate(settings: Settings, machine: Machine, source: Source, task: Task, 
                 f"pass@{k} {value:.4f}" for k, value in pass_at((entry[:2] for entry in kept), s.group_size).items()
             )
         )
-    world.gather(None)
+    world.barrier()

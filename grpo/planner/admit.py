@@ -1,7 +1,6 @@
 """The plan of a real run."""
 
 import contextlib
-import importlib.util
 import logging
 import re
 import traceback
@@ -11,10 +10,10 @@ from pathlib import Path
 import psutil
 
 from grpo.planner.advice import out_of_memory, shortfall, single_changes
-from grpo.planner.cost import Kernels
 from grpo.planner.plan import Choice, Hardware, Plan, Planner
 from grpo.planner.search import Search
 from megatron_bridge.errors import UserError
+from megatron_bridge.kernels import Capability, Kernels
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +28,11 @@ def host_memory() -> int:
     return int(min(limits))
 
 
-def hardware_here(ranks_per_node: int, gpu_memory: int) -> Hardware:
+def hardware_here(ranks_per_node: int, gpu_memory: int, gpu_capability: Capability) -> Hardware:
     """Only totals count: a plan from what is free at the moment would make a resume differ from the run."""
     if not gpu_memory:
         return Hardware(ranks_per_node, host_memory() // ranks_per_node, Kernels())
-
-    def has(*modules: str) -> bool:
-        return all(importlib.util.find_spec(module) for module in modules)
-
-    kernels = Kernels(True, has("transformer_engine"), has("fla"), has("mamba_ssm", "causal_conv1d"))
-    return Hardware(ranks_per_node, gpu_memory, kernels, host_memory())
+    return Hardware(ranks_per_node, gpu_memory, Kernels.for_gpu(gpu_capability), host_memory())
 
 
 def admitted(planner: Planner, choice: Choice) -> Plan:

@@ -13,11 +13,11 @@ from rich.console import Console
 from grpo.flags import flag
 from grpo.planner import report
 from grpo.planner.advice import shortfall, single_changes
-from grpo.planner.cost import Kernels
 from grpo.planner.plan import GIB, Hardware, Plan, Planner
 from grpo.planner.search import MOST_NODES, SEARCHED, Search
 from grpo.rollout.options import broken_engine_rules
 from megatron_bridge.errors import UserError
+from megatron_bridge.kernels import Kernels
 from megatron_bridge.layout import AXES, Layout, broken_model_rules
 
 NUMBERS = ("nodes", "gpus_per_node", "gpu_memory", "host_memory")
@@ -45,7 +45,8 @@ def check_flags(flags: Mapping[str, Any]) -> None:
 def hardware_of(flags: Mapping[str, Any]) -> Hardware:
     host = int(flags["host_memory"] * GIB) if flags["host_memory"] else None
     memory = math.ceil((flags["gpu_memory"] or 80) * GIB)
-    return Hardware(flags["gpus_per_node"] or 8, memory, Kernels(True, True, True, True), host)
+    of_the_image = Kernels(cuda=True, transformer_engine=True, fla=True, mamba_ssm=True, deep_ep=True)
+    return Hardware(flags["gpus_per_node"] or 8, memory, of_the_image, host)
 
 
 def _command(plan: Plan, argv: Sequence[str]) -> str:
@@ -79,7 +80,8 @@ def _why_no_layout(search: Search, nodes: int | None) -> str:
             f"The layout {fixed.flags} needs a multiple of {fixed.fewest_ranks} GPUs, and --nodes {nodes} has "
             f"{fixed.ranks}. Change --nodes, or leave it out."
         )
-    rules = broken_engine_rules(planner.model, given.get("rollout_tp", 1), per_node, fixed.ranks, True)
+    fp8 = planner.settings.libraries.rollout_fp8
+    rules = broken_engine_rules(planner.model, given.get("rollout_tp", 1), per_node, fixed.ranks, True, fp8)
     return f"The engine's layout can't work: {next(rules, 'no size suits these GPUs')}. Leave --rollout-tp out."
 
 

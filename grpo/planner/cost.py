@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from megatron_bridge.kernels import Kernels
 
 
 class Cost(NamedTuple):
@@ -40,16 +41,6 @@ def chain(costs: Iterable[Cost]) -> Cost:
         kept += cost.kept
         kept_routed += cost.kept_routed
     return Cost(kept, peak, kept_routed, peak_routed, peak_tiles)
-
-
-@dataclass(frozen=True)
-class Kernels:
-    """Torch's own kernels stand in for each library that is missing."""
-
-    cuda: bool = False
-    transformer_engine: bool = False
-    fla: bool = False
-    mamba_ssm: bool = False
 
 
 class Batch(NamedTuple):

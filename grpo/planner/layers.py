@@ -8,6 +8,7 @@ import functools
 
 from grpo.planner.cost import Cost, Pass, chain, step
 from megatron_bridge.blocks import Attention, DeltaNet, Experts, Kind, Mamba, Mlp
+from megatron_bridge.dispatch import recomputes_only_expert_activation
 
 TORCH_CHUNK, FLA_CHUNK, MAMBA_SSM_CHUNK = 32, 64, 128  # tokens that the recurrent kernels take at once
 
@@ -26,7 +27,8 @@ def layer_cost(kind: Kind, p: Pass) -> Cost:
             mixer = _delta_net(kind, p)
         case Mamba():
             mixer = _mamba(kind, p)
-    if p.selective and isinstance(kind, Experts | DeltaNet | Mamba):
+    recomputes_mixer = isinstance(kind, DeltaNet | Mamba) or (isinstance(kind, Experts) and not _only_activation(p))
+    if p.selective and recomputes_mixer:
         # The norm's output, which the mixer counts as its own, and the mixer's, which is made again.
         mixer = mixer.beside(p.residual).recomputed(0)
     elif p.selective:
@@ -34,8 +36,13 @@ def layer_cost(kind: Kind, p: Pass) -> Cost:
     return chain([p.norm(p.residual), mixer]).beside(p.residual)
 
 
+def _only_activation(p: Pass) -> bool:
+    """Whether the experts recompute their activation, and nothing else."""
+    return p.selective and recomputes_only_expert_activation(p.kernels, p.ep * p.etp)
+
+
 def _attention(a: Attention, p: Pass) -> Cost:
-    batch, fused = p.batch, p.kernels.transformer_engine and p.size != 4  # no fused kernel takes float32
+    batch, fused = p.batch, p.kernels.cuda and p.size != 4  # no fused kernel takes float32
     width, kv_heads = a.heads * a.head_size / p.tp, max(a.kv_heads / p.tp, 1)
     columns = (a.heads * (1 + a.gated) + 2 * a.kv_heads) * a.head_size / p.tp
     q, k = p.rows_of(width), p.rows_of(kv_heads * a.head_size)
@@ -61,13 +68,18 @@ def _attention(a: Attention, p: Pass) -> Cost:
     return chain([*costs, p.project_out(width)])
 
 
-def _activation(nbytes: float, gated: bool) -> Cost:
-    """`nbytes` is its output's size. SwiGLU keeps both inputs, the SiLU and a copy of the linear half."""
-    return step(4 * nbytes, 3 * nbytes) if gated else step(nbytes, 4 * nbytes)
+def _activation(nbytes: float, gated: bool, fused: bool) -> Cost:
+    """`nbytes` is its output's size."""
+    if not gated:
+        return step(nbytes, 4 * nbytes)
+    if fused:  # it keeps its two inputs; backward has their gradients and the output's
+        return step(2 * nbytes, 3 * nbytes)
+    return step(4 * nbytes, 3 * nbytes)  # also the SiLU, and a copy of the linear half
 
 
 def _mlp(width: float, gated: bool, p: Pass) -> Cost:
-    return chain([p.project_in(width * (1 + gated)), _activation(p.rows_of(width), gated), p.project_out(width)])
+    activation = _activation(p.rows_of(width), gated, fused=p.kernels.cuda)
+    return chain([p.project_in(width * (1 + gated)), activation, p.project_out(width)])
 
 
 def _experts(e: Experts, p: Pass) -> Cost:
@@ -85,13 +97,18 @@ def _experts(e: Experts, p: Pass) -> Cost:
     # The permuted rows, and what the all-to-all made of them, stay alive until the experts are done.
     sorts = local > 1 or p.etp > 1
     in_flight = sent * (sorts or p.ep > 1) + received / p.etp * (sorts and p.ep > 1)
-    # The activation's 4, its output, and that times the router's weight. A frozen projection keeps no input.
-    keeps = 5 * inner + (0 if p.lora else received + inner)
+    # Fused, the activation keeps its two inputs. Unfused, it keeps 4, and its output for the router's weight.
+    keeps = 2 * inner if p.kernels.cuda else 5 * inner
+    if not p.lora:  # the two projections' inputs, which frozen ones don't keep
+        keeps += received if _only_activation(p) else received + inner
     at_once = 1 if p.kernels.transformer_engine else local  # torch runs the experts one after the other
     forward = in_flight + received * (bool(p.lora) + 1 + (local > 1))
     if p.etp > 1:  # the partial outputs are summed in float32
         forward += received / p.etp + received * 4 / p.size * (p.size != 4)
-    backward = received + (3 * inner * 4 / p.size + p.weight_gradient(2 * width) * local) / at_once
+    activation_gradients = 3 * inner if p.kernels.cuda else 3 * inner * 4 / p.size  # unfused, they are float32
+    backward = received + (activation_gradients + p.weight_gradient(2 * width) * local) / at_once
+    if _only_activation(p):  # the recomputed output, and its copy in the place of the discarded one
+        backward += 2 * inner
     return chain([*costs, step(keeps, max(forward, backward)).routed()])
 
 

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from grpo.config import Settings
 from grpo.options import policy_options
-from grpo.planner.cost import Batch, Kernels
+from grpo.planner.cost import Batch
 from grpo.planner.engine import BUCKET_BYTES, Serving, serving
 from grpo.planner.state import State
 from grpo.planner.training import Trainer, fullest_batch
 from megatron_bridge.architecture import Architecture
+from megatron_bridge.dispatch import DEEP_EP_BUFFER_BYTES, uses_deep_ep
+from megatron_bridge.kernels import Kernels
 from megatron_bridge.layout import Layout
 
 GIB = 2**30
@@ -61,6 +63,8 @@ class Plan:
     rows: int  # of the fullest micro-batch, on one rank
     cache_bytes: int
     cached_sequences: int  # of full length, in a replica
+    running_sequences: int  # the most that a replica runs at once
+    cache_blocks: int | None  # of a GPU's cache
     rank_parameters: int  # a count
     logprob_bytes: int  # of the log-prob pass, whether or not the peak falls in it
     phases: dict[str, Parts]
@@ -120,7 +124,7 @@ class Planner:
         if not self.samples:
             return Serving(0, 0, 0, 1, 0, 0, 0)
         if (tp, ranks) not in self._servings:
-            self._servings[tp, ranks] = serving(self.settings, self.model, tp, ranks, self.hardware.cuda)
+            self._servings[tp, ranks] = serving(self.settings, self.model, tp, ranks, self.hardware.kernels)
         return self._servings[tp, ranks]
 
     def staging(self, ranks: int) -> int:
@@ -155,6 +159,10 @@ class Planner:
         resting = _resting(max(states, key=lambda s: s.parameters + s.gradients + s.optimizer))
         parameters = max(s.parameters for s in states)
         always: dict[str, float] = {"staging": self.staging(layout.ranks) * self.samples, "reserve": hardware.reserve}
+        deep_ep_buffers = 0
+        if uses_deep_ep(self.model, layout, self.options.dtype, hardware.ranks_per_node, hardware.kernels):
+            deep_ep_buffers = DEEP_EP_BUFFER_BYTES
+        always["reserve"] += deep_ep_buffers
         host = {
             "offloaded": max(s.parameters + s.optimizer for s in states) * self.offloads,
             "snapshot": max(s.saved for s in states),  # a stop saves even with --save-every 0
@@ -165,10 +173,10 @@ class Planner:
             always["host_copies"], host = host["snapshot"] + host["reference"], {}
 
         if self.offloads and hardware.cuda:
-            cache = self.cache_bytes(rollout_tp, layout.ranks)
+            cache = self.cache_bytes(rollout_tp, layout.ranks, deep_ep_buffers)
             idle_engine, idle_trainer = dict[str, float](), dict[str, float]()
         else:  # the cache and the activations share what is left
-            cache = self.cache_bytes(rollout_tp, layout.ranks, sum(resting.values()), 0.5)
+            cache = self.cache_bytes(rollout_tp, layout.ranks, deep_ep_buffers + sum(resting.values()), 0.5)
             idle_engine, idle_trainer = {"engine_weights": engine.weights, "cache": cache}, resting
         phases = {}
         if self.samples:
@@ -214,7 +222,9 @@ class Planner:
             micro_batch_tokens=tokens,
             rows=batch.rows,
             cache_bytes=around.cache,
-            cached_sequences=min(around.cache // engine.sequence, engine.sequences),
+            cached_sequences=engine.cached_sequences(around.cache),
+            running_sequences=engine.running_sequences(around.cache),
+            cache_blocks=around.cache // engine.blocks.bytes if engine.blocks else None,
             rank_parameters=max(state.numel for state in self.trainer.states(layout)),
             logprob_bytes=int(self.trainer.logprob_pass(layout, batch)),
             phases={name: _whole(parts) for name, parts in (around.phases | {"train": training}).items()},

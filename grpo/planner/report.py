@@ -41,6 +41,8 @@ def as_json(planner: Planner, plans: Sequence[Plan], commands: Sequence[str], ad
         "micro_batch_tokens": plan.micro_batch_tokens,
         "logprob_pass": plan.logprob_bytes,
         "cached_sequences": plan.cached_sequences,
+        "running_sequences": plan.running_sequences,
+        "cache_blocks": plan.cache_blocks,
         "host": plan.host,
         "disk": planner.disk(),
         "layouts": [
@@ -84,7 +86,10 @@ def show(console: Console, planner: Planner, plans: Sequence[Plan], commands: Se
     say(f"\n{'Fits' if plan.fits else 'Does not fit'}: the planned peak is {gib(plan.peak)}.")
     say(f"Micro-batches: up to {plan.rows:,} tokens a rank. Their log-prob pass takes {gib(plan.logprob_bytes)}.")
     if planner.samples:
-        say(f"Engine: a replica's cache holds {plan.cached_sequences} of the longest sequences at once.")
+        say(
+            f"Engine: a replica runs up to {plan.running_sequences} sequences at once, "
+            f"and its cache holds {plan.cached_sequences} of the longest."
+        )
     if plan.host:
         parts = ", ".join(f"{name} {gib(size)}" for name, size in plan.host.items())
         say(f"Host memory a node: {gib(sum(plan.host.values()))} ({parts}).")

@@ -58,7 +58,8 @@ class Search:
             return [1]
         sizes = [self.given["rollout_tp"]] if "rollout_tp" in self.given else range(1, 2 * self.per_node + 1)
         cuda = planner.hardware.cuda
-        return [n for n in sizes if not any(broken_engine_rules(planner.model, n, self.per_node, ranks, cuda))]
+        fp8 = planner.settings.libraries.rollout_fp8
+        return [n for n in sizes if not any(broken_engine_rules(planner.model, n, self.per_node, ranks, cuda, fp8))]
 
     def _with_engine(self, layout: Layout, recompute: str, sizes: list[int]) -> Plan:
         """A run's default --rollout-tp, or else the smallest, whose cache holds half its sequences at full length."""

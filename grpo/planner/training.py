@@ -4,11 +4,12 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from grpo.planner.cost import Batch, Cost, Kernels, Pass, chain, step
+from grpo.planner.cost import Batch, Cost, Pass, chain, step
 from grpo.planner.layers import layer_cost
 from grpo.planner.state import Held, State, held, held_of_layer, state_of
 from megatron_bridge.architecture import Architecture
 from megatron_bridge.blocks import Attention
+from megatron_bridge.kernels import Kernels
 from megatron_bridge.layout import Layout
 from megatron_bridge.options import Options
 

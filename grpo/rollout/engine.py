@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,9 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from grpo.rollout.arguments import engine_arguments
 from grpo.rollout.options import EngineOptions
+from megatron_bridge import patch
 from megatron_bridge.architecture import HEAD
 from megatron_bridge.errors import UserError
 from megatron_bridge.packing import Ids
@@ -20,6 +23,19 @@ from megatron_bridge.world import World
 
 HEAP_BYTES = 32 << 20  # malloc reuses smaller blocks; larger ones would cost page faults at every step
 STOP_POLL = 8  # engine steps between a replica's looks at the stop flag
+
+NO_CHAT_WARM_UP = patch.Patch(
+    "vllm.renderers.base:BaseRenderer",
+    "warmup",
+    lambda _renderer, _parameters: None,
+    "it renders a chat, and logs a traceback for the lack of a tokenizer; this engine is given only token ids",
+)
+EVERY_PEER_REPORTS_ROUTES = patch.Patch(
+    "vllm.distributed.aux_output_connector.worker",
+    "get_tp_group",
+    lambda: SimpleNamespace(is_first_rank=True),
+    "only a replica's first rank reports its routes, and here every rank has a scheduler that waits for them",
+)
 
 
 @dataclass(frozen=True)
@@ -62,11 +78,15 @@ class Engine:
         for name in set(source.config.get("architectures") or ()) & ModelRegistry.models.keys():
             # Given the class itself, vLLM does not start a second interpreter on every rank to inspect it.
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+        patch.apply([NO_CHAT_WARM_UP])
         if not self.cuda:
             choose_packing(options.packs)
+            torch.compiler.set_stance("force_eager")
+        elif options.routes:
+            patch.apply([EVERY_PEER_REPORTS_ROUTES])
         environment = dict(os.environ)
         with source.as_folder() as folder:
-            self.llm = LLM(str(folder), **self._arguments())
+            self.llm = LLM(str(folder), **engine_arguments(source.architecture, options, self.cuda))
         if not self.cuda:  # these are meant for vLLM's own child processes, and would reach the reward workers
             for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD"):
                 os.environ.pop(name, None)
@@ -84,41 +104,6 @@ class Engine:
         for module in self.model.modules():
             if vocab is not None and isinstance(module, LogitsProcessor):
                 module.register_forward_hook(mask_padding)
-
-    def _arguments(self) -> dict[str, Any]:
-        options, model = self.options, self.source.architecture
-        arguments: dict[str, Any] = dict(
-            distributed_executor_backend="external_launcher",
-            tensor_parallel_size=options.tp,
-            dtype=options.dtype,
-            seed=0,
-            config_format="hf",  # not the files that Mistral ships beside those
-            load_format="safetensors" if options.real_weights else "dummy",
-            skip_tokenizer_init=not options.stop,
-            generation_config="vllm",  # not the model's own top-p or penalties, which the trainer would not know
-            logprobs_mode="processed_logprobs",  # at the sampling temperature
-            max_model_len=options.max_tokens,
-            max_num_seqs=options.max_sequences,
-            kv_cache_memory_bytes=options.cache_bytes,
-            enable_prefix_caching=not model.recurrent or (self.cuda and options.routes),
-            language_model_only=True,
-        )
-        if self.cuda:
-            arguments.update(
-                enable_sleep_mode=options.sleeps,
-                enable_return_routed_experts=options.routes,
-                quantization="fp8_per_block" if options.fp8 else None,
-                # With the cache's size given, this is only the share that must be free at the start.
-                gpu_memory_utilization=0.1 if options.cache_bytes else 0.8 if options.sleeps else 0.3,
-            )
-        else:
-            torch.compiler.set_stance("force_eager")
-            # A seeded request whose prefill is cut in two makes vLLM rewind its generator, which a CPU's can't do.
-            at_once = max(options.max_tokens, options.max_sequences, 1024)
-            arguments.update(enforce_eager=True, enable_chunked_prefill=False, max_num_batched_tokens=at_once)
-            if not model.recurrent:
-                arguments.update(block_size=32, scheduler_cls="grpo.rollout.groups.GroupScheduler")
-        return arguments | dict(options.extra)
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         from grpo.rollout.reload import reload
@@ -178,7 +163,7 @@ class Engine:
             steps += 1
             if steps % STOP_POLL == 0 and self._any_peer(stopping()):
                 engine.abort_request([str(i) for i in range(len(requests))])
-                return
+                break
             for output in engine.step():
                 i, result = int(output.request_id), output.outputs[0]
                 ids, routes = np.array(result.token_ids, np.int32), None
@@ -187,6 +172,17 @@ class Engine:
                     routes = every[len(requests[i].prompt) :][: len(ids) - 1].astype(np.int16)
                 logprobs = [result.logprobs.logprobs[start] for start in result.logprobs.start_indices]
                 yield i, Completion(ids, np.array(logprobs, np.float32), result.finish_reason, routes)
+        self._finish_batches_in_flight()
+
+    def _finish_batches_in_flight(self) -> None:
+        """On a GPU, vLLM starts a batch before it has read the last one's tokens.
+
+        So one is still under way when the last completion ends on an end token or a stop string, or is aborted. It
+        must not meet a sleep, new weights or an emptied prefix cache.
+        """
+        engine = self.llm.llm_engine
+        while engine.engine_core.engine_core.batch_queue:
+            engine.step()
 
     def _any_peer(self, flag: bool) -> bool:
         if self.options.tp == 1:

@@ -25,6 +25,11 @@ RESERVED = {
     **dict.fromkeys(("load_format", "logprobs_mode", "generation_config", "speculative_config"), ""),
 }
 
+FP8_BLOCK = 128  # columns that share a scale
+# vLLM's layers that --rollout-fp8 leaves in bfloat16: routers, shared experts' gates, and delta nets' gates.
+# They are tiny, and their rounding would change which experts a token gets, or what a state forgets.
+NOT_QUANTIZED = ("*.gate", "*.shared_expert_gate", "*.in_proj_ba", "*.in_proj_a", "*.in_proj_b")
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -32,7 +37,7 @@ class EngineOptions:
     dtype: str
     max_tokens: int  # of a prompt and its completion
     max_sequences: int  # at once
-    cache_bytes: int | None  # for keys, values and recurrent state; None leaves the size to vLLM
+    cache_bytes: int  # for keys, values and recurrent state
     sleeps: bool = False
     fp8: bool = False
     routes: bool = False
@@ -47,7 +52,27 @@ def engine_dtype(model: Architecture, trainer_dtype: str) -> str:
     return "bfloat16" if model.sizes(DeltaNet) else trainer_dtype
 
 
-def broken_engine_rules(model: Architecture, tp: int, ranks_per_node: int, ranks: int, cuda: bool) -> Iterator[str]:
+def caches_prefixes(model: Architecture, routes: bool, cuda: bool) -> bool:
+    """With recurrent layers, only where vLLM needs it to report its routes."""
+    return not model.recurrent or (cuda and routes)
+
+
+def _broken_fp8_rules(model: Architecture, flag: str, tp: int) -> Iterator[str]:
+    """vLLM pads the experts to whole blocks, and no other matrix."""
+    for layer in {layer.kind: layer for layer in model.layers}.values():
+        for weight in layer.weights:
+            shape = weight.shard_shape(tp)
+            is_quantized = len(shape) == 2 and weight.split != "none" and weight.expert is None
+            if is_quantized and shape[1] % FP8_BLOCK:
+                yield (
+                    f"--rollout-fp8 scales blocks of {FP8_BLOCK} columns, and under {flag} a rank would have "
+                    f"{shape[1]} of {weight.rows[0].tensor}"
+                )
+
+
+def broken_engine_rules(
+    model: Architecture, tp: int, ranks_per_node: int, ranks: int, cuda: bool, fp8: bool = False
+) -> Iterator[str]:
     flag = f"--rollout-tp {tp}"
     yield from broken_tensor_rules(model, flag, tp)
     if ranks % tp or (ranks_per_node % tp and (tp % ranks_per_node or not cuda)):
@@ -57,6 +82,8 @@ def broken_engine_rules(model: Architecture, tp: int, ranks_per_node: int, ranks
     # vLLM's CPU kernel would pad such experts, and then can't take new weights for them.
     if (experts := model.sizes(Experts)) and experts.width % (tp if cuda else 32 * tp):
         yield f"{flag} must divide the expert width ({experts.width}){'' if cuda else ' into multiples of 32 on a CPU'}"
+    if fp8:
+        yield from _broken_fp8_rules(model, flag, tp)
 
 
 def check_engine_arguments(names: Collection[str]) -> None:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
@@ -25,14 +27,13 @@ from grpo.rollout.cpu_weights import plain_linear
 @torch.no_grad()
 def reload(model: Any, config: Any, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """vLLM's own reload_weights would leave a partly written layer as it is."""
-    in_place = {name: layer for name, layer in model.named_modules() if is_plain(layer)}
-    rebuilt = {name: layer for name, layer in model.named_modules() if name not in in_place}
-    # Each source tensor fills whole rows, so a mark in each row shows any that is missing.
-    marks = [
-        (name, parameter.data.view(len(parameter), -1)[:, 0].fill_(torch.nan))
-        for name, layer in in_place.items()
-        for parameter in layer.parameters(recurse=False)
-    ]
+    # A layer without parameters has nothing to load, and vLLM would warn that it got nothing.
+    layers = {name: layer for name, layer in model.named_modules() if list(layer.parameters(recurse=False))}
+    in_place = {name: layer for name, layer in layers.items() if is_plain(layer)}
+    rebuilt = {name: layer for name, layer in layers.items() if name not in in_place}
+    marks = []
+    for name, layer in in_place.items():
+        marks += [(name, _mark_rows(parameter.data)) for parameter in layer.parameters(recurse=False)]
     with set_current_vllm_config(config):
         part_of_model: Any = SimpleNamespace(modules=rebuilt.values)
         initialize_layerwise_reload(part_of_model)
@@ -53,7 +54,18 @@ def reload(model: Any, config: Any, tensors: Iterable[tuple[str, Tensor]]) -> No
 def is_plain(layer: Any) -> bool:
     if type(getattr(layer, "quant_method", None)) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
         return layer.weight.is_cuda or getattr(layer, "cpu_linear", None) is plain_linear
+    if type(getattr(layer, "quant_method", None)) is UnquantizedFusedMoEMethod:
+        return layer.quant_method.unquantized_backend == UnquantizedMoeBackend.TRITON
     return type(layer) is RMSNorm
+
+
+def _mark_rows(weight: Tensor) -> Tensor:
+    """Put a NaN at the start of each row, and return a view of them.
+
+    Each source tensor fills whole rows, so a mark is left wherever one is missing. In a vector, each value is a row.
+    """
+    starts = weight if weight.ndim == 1 else weight[..., 0]
+    return starts.fill_(torch.nan)
 
 
 def _leave_out_padding(layer: Any) -> None:
@@ -69,7 +81,7 @@ def _leave_out_padding(layer: Any) -> None:
 def _still_marked(marks: list[tuple[str, Tensor]]) -> list[str]:
     counts = torch.stack([mark.isnan().sum() for _, mark in marks]).tolist()  # waits for the device only once
     return [
-        f"{name} has {n} of {len(mark)} rows unwritten or NaN"
+        f"{name} has {n} of {mark.numel()} rows unwritten or NaN"
         for (name, mark), n in zip(marks, counts, strict=True)
         if n
     ]

@@ -2,7 +2,7 @@
 
 from grpo.config import Settings
 from grpo.machine import Machine, rollout_tp
-from grpo.planner.engine import sequences_at_once
+from grpo.planner.engine import serving
 from grpo.rollout.options import EngineOptions, engine_dtype
 from megatron_bridge.architecture import Architecture
 
@@ -14,11 +14,12 @@ def engine_options(
 ) -> EngineOptions:
     """`cache_bytes` is the memory plan's."""
     libraries, tp = settings.libraries, rollout_tp(settings, machine)
+    engine = serving(settings, model, tp, machine.ranks, machine.hardware.kernels)
     return EngineOptions(
         tp=tp,
         dtype=engine_dtype(model, settings.model.dtype),
         max_tokens=settings.longest,
-        max_sequences=sequences_at_once(settings, tp, machine.ranks, machine.cuda),
+        max_sequences=engine.running_sequences(cache_bytes),
         cache_bytes=cache_bytes,
         sleeps=trains and (machine.cuda if libraries.offload is None else libraries.offload),
         fp8=libraries.rollout_fp8,

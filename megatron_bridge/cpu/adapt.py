@@ -107,10 +107,14 @@ PATCHES = (
     ),
 )
 
+# torch 2.11 has these two only under their old names, which later versions deprecate.
+_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 _BUFFERS = "megatron.core.distributed.param_and_grad_buffer"
 SAVINGS = (
-    Patch(_BUFFERS, "dist_all_gather_func", _unless_alone(dist.all_gather_single), "gloo would copy all parameters"),
-    Patch(_BUFFERS, "dist_reduce_scatter_func", _unless_alone(dist.reduce_scatter_single), "and all gradients"),
+    Patch(_BUFFERS, "dist_all_gather_func", _unless_alone(_all_gather_single), "gloo would copy all parameters"),
+    Patch(_BUFFERS, "dist_reduce_scatter_func", _unless_alone(_reduce_scatter_single), "and all gradients"),
 )
 
 

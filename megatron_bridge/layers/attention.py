@@ -4,22 +4,45 @@ Shared prompts and context parallelism are one problem: a span of queries attend
 its own. So both gather keys and values by an index, and make one causal call that is aligned bottom-right.
 """
 
-from typing import Any
+import inspect
+from typing import Any, cast
 
 import torch
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from megatron_bridge.layers.context import Context
 
+CAUSAL_WINDOW = (-1, 0)  # any number of keys to the left, and none to the right; FlashAttention aligns it bottom-right
+LARGEST_FLASH_HEAD = 256
+# torch 2.11 takes fewer KV heads than query heads without being told, and has no such argument.
+GROUPED_QUERIES: dict[str, Any] = {}
+if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+    GROUPED_QUERIES["enable_gqa"] = True
+
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if x.is_cuda:
+        from megatron_bridge.layers import rotation_triton
+
+        return rotation_triton.rotate(x, cos, sin)
     half = cos.shape[-1]
     a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def has_flash_kernel(q: Tensor) -> bool:
+    """A CPU has none, and no variable-length kernel takes float32."""
+    head_size = q.shape[-1]
+    if not q.is_cuda or q.dtype == torch.float32:
+        return False
+    return (
+        head_size % 8 == 0 and head_size <= LARGEST_FLASH_HEAD and torch.cuda.get_device_capability(q.device) >= (8, 0)
+    )
 
 
 class PackedAttention(torch.nn.Module):
@@ -41,6 +64,26 @@ class PackedAttention(torch.nn.Module):
         return self.attend(q, k, v, context).flatten(1)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        if has_flash_kernel(q):
+            return self._attend_at_once(q, k, v, context)
+        return self._attend_span_by_span(q, k, v, context)
+
+    def _attend_at_once(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        output = varlen_attn(
+            q.contiguous(),
+            k.contiguous(),
+            v.contiguous(),
+            context.span_query_ends,
+            context.span_key_ends,
+            max(context.batch.span_queries),
+            max(context.batch.span_keys),
+            scale=self.scale,
+            window_size=CAUSAL_WINDOW,
+            **GROUPED_QUERIES,
+        )
+        return cast(Tensor, output)
+
+    def _attend_span_by_span(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         queries, keys = context.batch.span_queries, context.batch.span_keys
         outputs = []
         for span in zip(q.split(queries), k.split(keys), v.split(keys), strict=True):

@@ -14,9 +14,14 @@ from megatron_bridge.layers.context import Context
 
 __all__ = ["FusedAttention", "TENorm", "TESpecProvider"]
 
+NO_KERNEL = "No dot product attention backend is available"
+
 
 class FusedAttention(PackedAttention):
-    """All spans in one kernel. megatron-core's wrapper of it has no bottom-right mask for packed sequences."""
+    """All spans in one cuDNN kernel, or else in torch's.
+
+    megatron-core's wrapper of the former has no bottom-right mask for packed sequences.
+    """
 
     def __init__(self, config: TransformerConfig, softmax_scale: float | None, pg_collection: Any, **_: Any) -> None:
         super().__init__(config, softmax_scale, pg_collection)
@@ -26,14 +31,23 @@ class FusedAttention(PackedAttention):
             config.kv_channels,
             num_gqa_groups=config.num_query_groups // tp,
             qkv_format="thd",
-            attention_type="cross",  # as "self", its unfused backend takes the keys to be as many as the queries
+            attention_type="cross",  # there may be more keys than queries
             attn_mask_type="padding_causal_bottom_right",
             softmax_scale=softmax_scale,
         )
+        self.has_kernel = True  # until Transformer Engine says that it has none for these heads on this GPU
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
-        if q.dtype == torch.float32:  # no fused kernel takes it, and the unfused one pads every span to the longest
-            return super().attend(q, k, v, context)
+        if self.has_kernel and q.dtype != torch.float32:
+            try:
+                return self._attend_with_cudnn(q, k, v, context)
+            except ValueError as error:
+                if NO_KERNEL not in str(error):
+                    raise
+                self.has_kernel = False
+        return super().attend(q, k, v, context)
+
+    def _attend_with_cudnn(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         output: Tensor = self.kernel(
             q.contiguous(),
             k.contiguous(),

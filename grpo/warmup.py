@@ -1,0 +1,57 @@
+"""A rehearsal of a step, before the first. What would fail after a whole generation fails in the first minute."""
+
+import logging
+import time
+
+import numpy as np
+from torch import Tensor
+
+from grpo.rollout.engine import Request
+from grpo.rollout.turns import Turns
+from grpo.run.phases import Phases
+from megatron_bridge.packing import Sample
+from megatron_bridge.policy import Distribution, Policy, Scores
+
+log = logging.getLogger(__name__)
+
+PROMPT_TOKENS = 8
+COMPLETION_TOKENS = 2  # a prefill and a decode
+
+
+def warm_up(policy: Policy, turns: Turns | None, phases: Phases) -> None:
+    """Runs every kind of kernel once. It makes no update, reads no data, and draws from no RNG. Collective."""
+    started = time.monotonic()
+    if turns is not None:
+        turns.to_engine()
+        with phases("generate"):
+            _generate(turns)
+        turns.to_trainer()
+        turns.left_after_sleep.clear()
+    with phases("train"):
+        _forward_and_backward(policy)
+    phases.take()  # none of this belongs to the first step's metrics
+    log.info("Warmed up in %.1f s", time.monotonic() - started)
+
+
+def _generate(turns: Turns) -> None:
+    longest = turns.engine.options.max_tokens
+    completion_tokens = min(COMPLETION_TOKENS, longest - 1)
+    prompt = np.arange(min(PROMPT_TOKENS, longest - completion_tokens))
+    request = Request(prompt=prompt, seed=0, max_tokens=completion_tokens, temperature=1.0)
+    for _ in turns.engine.generate([request], stopping=lambda: False):
+        pass
+
+
+def _forward_and_backward(policy: Policy) -> None:
+    """Each data-parallel rank gets a prompt with two completions. The next backward pass replaces the gradient."""
+    vocab = policy.source.architecture.vocab
+    samples = []
+    for rank in range(policy.layout.dp):
+        prompt = (rank + np.arange(PROMPT_TOKENS)) % vocab
+        for first_token in (0, 1):
+            samples.append(Sample(prompt, first_token + np.arange(COMPLETION_TOKENS)))
+
+    def loss(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+        return (scores.logprobs + scores.entropy).sum(), {}
+
+    policy.backward(samples, loss, Distribution())

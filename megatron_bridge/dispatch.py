@@ -1,0 +1,34 @@
+"""How tokens reach experts on other ranks. Needs no torch, so the memory plan asks here too."""
+
+from megatron_bridge.architecture import Architecture
+from megatron_bridge.blocks import Experts
+from megatron_bridge.kernels import Kernels
+from megatron_bridge.layout import Layout
+
+DEEP_EP_RANKS_PER_NODE = 8
+DEEP_EP_GROUP_SIZES = (16, 32, 64)  # in larger ones, a token may reach only 8 of the nodes
+DEEP_EP_BUFFER_BYTES = 1 << 30  # an estimate of its buffers, which lie outside torch's allocator
+
+
+def uses_deep_ep(model: Architecture, layout: Layout, dtype: str, ranks_per_node: int, kernels: Kernels) -> bool:
+    """DeepEP takes the place of NCCL's all-to-all where experts span nodes, within its limits (docs/cluster.md)."""
+    experts = model.sizes(Experts)
+    if experts is None or not kernels.deep_ep or not kernels.transformer_engine:
+        return False
+    return (
+        ranks_per_node == DEEP_EP_RANKS_PER_NODE
+        and layout.ep * layout.etp in DEEP_EP_GROUP_SIZES
+        and dtype == "bfloat16"
+        and model.hidden % 256 == 0
+        and model.hidden < 8192
+        and experts.count // layout.ep <= 64
+        and experts.top_k * layout.etp <= 32
+    )
+
+
+def recomputes_only_expert_activation(kernels: Kernels, expert_ranks: int) -> bool:
+    """Under selective recomputation. Recomputing the whole layer would repeat its all-to-alls, which cost the most.
+
+    megatron-core can recompute the activation alone only in Transformer Engine's grouped experts.
+    """
+    return kernels.transformer_engine and expert_ranks > 1

@@ -1,0 +1,78 @@
+"""Which libraries' kernels this machine can train with. Needs no torch, so the memory plan asks here too."""
+
+import importlib.util
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_bridge.architecture import Architecture
+from megatron_bridge.blocks import DeltaNet, Mamba
+
+Capability = tuple[int, int]  # a GPU's compute capability
+HOPPER = (9, 0)
+DEEP_EP_CAPABILITIES = ((9, 0), (10, 0), (10, 3))  # those that scripts/install_deepep.sh compiles for
+
+DRIVER_OPTIONS = Path("/proc/driver/nvidia/params")
+RDMA_ADAPTERS = Path("/sys/class/infiniband")
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Torch's own kernels stand in for each library that is missing."""
+
+    cuda: bool = False
+    transformer_engine: bool = False
+    fla: bool = False
+    mamba_ssm: bool = False
+    deep_ep: bool = False  # it is installed, and can reach other nodes
+    capability: Capability = HOPPER
+
+    @staticmethod
+    def for_gpu(capability: Capability) -> "Kernels":
+        # On Hopper, fla's Triton kernel for the backward pass is wrong. It uses TileLang's instead, or raises.
+        has_tilelang = _installed("tilelang") and cuda_toolkit() is not None
+        return Kernels(
+            cuda=True,
+            transformer_engine=_installed("transformer_engine"),
+            fla=_installed("fla") and (has_tilelang or capability != HOPPER),
+            mamba_ssm=_installed("mamba_ssm") and _installed("causal_conv1d"),
+            deep_ep=_installed("deep_ep") and capability in DEEP_EP_CAPABILITIES and _has_gpudirect_async(),
+            capability=capability,
+        )
+
+    def missing_for(self, model: Architecture) -> list[str]:
+        """What to install, for this model to have its fastest kernels."""
+        missing = []
+        if not self.transformer_engine:
+            missing.append("transformer-engine")
+        if model.sizes(DeltaNet) and not self.fla:
+            if _installed("fla"):
+                missing.append("TileLang with a CUDA toolkit at CUDA_HOME, which fla needs on this GPU")
+            else:
+                missing.append("flash-linear-attention")
+        if model.sizes(Mamba) and not self.mamba_ssm:
+            missing.append("mamba-ssm")
+        return missing
+
+
+def cuda_toolkit() -> Path | None:
+    """The folder of a CUDA toolkit. pip's nvcc does not count: it refuses pip's headers."""
+    folders = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    if compiler := shutil.which("nvcc"):
+        folders.append(str(Path(compiler).resolve().parent.parent))
+    for folder in folders:
+        if folder and Path(folder, "bin/nvcc").exists():
+            return Path(folder)
+    return None
+
+
+def _installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _has_gpudirect_async() -> bool:
+    """DeepEP's kernels drive an NVIDIA network adapter themselves, which the GPU's driver must allow."""
+    if not DRIVER_OPTIONS.exists():
+        return False
+    return "PeerMappingOverride=1" in DRIVER_OPTIONS.read_text() and any(RDMA_ADAPTERS.glob("*/device/mlx5_*"))

@@ -1,0 +1,135 @@
+"""torch's CUDA kernels. Each is replaced by its CPU kernel, which works on the same memory."""
+
+import warnings
+
+import torch
+
+from emulator import attention
+from emulator.launch import Launch
+from emulator.memory import HOST, on_host, poison
+
+aten = torch.ops.aten
+
+# These only allocate, or change what a tensor points to, and so run as they are.
+WITHOUT_KERNEL = {
+    "_efficientzerotensor",
+    "_local_scalar_dense",
+    "_reshape_alias",
+    "as_strided",
+    "empty",
+    "empty_strided",
+    "is_set_to",
+    "record_stream",
+    "resize_",
+    "set_",
+    "unfold",
+    "view",
+    "view_as_complex",
+    "view_as_real",
+}
+# These are the same for all devices, and call a CUDA library themselves.
+COMPOSITE = ["aten::copy_", "aten::convolution", "aten::convolution_backward"]
+TAKE_HOST_INDICES = {"index", "_index_put_impl_"}
+
+_libraries = []  # a registration lasts as long as its library
+
+
+def _product_in(a, b, out_dtype):
+    assert a.dtype == b.dtype, "cuBLAS multiplies matrices of one type"
+    return (a.float() @ b.float()).to(out_dtype)
+
+
+def _widening(softmax):
+    return lambda x, dim, half_to_float: softmax(x.float() if half_to_float else x, dim, False)
+
+
+# Kernels, or uses of them, that only CUDA has.
+STAND_INS = {
+    aten.mm.dtype: _product_in,
+    aten._softmax.default: _widening(aten._softmax.default),
+    aten._log_softmax.default: _widening(aten._log_softmax.default),
+    aten._flash_attention_forward.default: attention.flash_forward,
+    aten._flash_attention_backward.default: attention.flash_backward,
+}
+
+
+def _host_generator(generator):
+    """A CUDA generator is a seed and an offset, and each kernel advances the offset."""
+    generator = generator or torch.cuda.default_generators[torch.cuda.current_device()]
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)
+    return torch.Generator(HOST).manual_seed(hash((generator.initial_seed(), offset)))
+
+
+def _kernel_of(operator):
+    name = operator._schema.name.removeprefix("aten::")
+    function = STAND_INS.get(operator, operator)
+    is_random = any(argument.name == "generator" and argument.kwarg_only for argument in operator._schema.arguments)
+
+    def takes_host_tensor(tensor):
+        if name in TAKE_HOST_INDICES and not tensor.is_floating_point():
+            return True
+        return name == "copy_" or tensor.ndim == 0
+
+    def run(*args, **kwargs):
+        launch = Launch(name, takes_host_tensor)
+        if name in TAKE_HOST_INDICES and not args[0].is_cuda:
+            launch.refuse(args[0].device, "cuda")
+        if is_random:
+            kwargs["generator"] = _host_generator(kwargs.get("generator"))
+        if kwargs.get("device") is not None:
+            launch.device = kwargs["device"]
+            kwargs["device"] = HOST
+        return launch.run(function, args, kwargs)
+
+    return run
+
+
+def _copy(to, source, non_blocking=False):
+    with torch._C.DisableTorchFunction():
+        (on_host(to) if to.is_cuda else to).copy_(on_host(source) if source.is_cuda else source)
+    return to
+
+
+def _poisoned(allocate):
+    """torch's allocator hands out blocks that were in use before, with their old contents."""
+
+    def run(keys, *args, **kwargs):
+        tensor = allocate.call_boxed(keys, *args, **kwargs)
+        poison(tensor.untyped_storage())
+        return tensor
+
+    return run
+
+
+def _poison_what_a_storage_gains():
+    resize = torch.UntypedStorage.resize_
+
+    def resize_and_poison(storage, size):
+        kept = min(storage.nbytes(), size)
+        resize(storage, size)
+        if storage.device.type == "cuda":
+            poison(storage, kept)
+        return storage
+
+    torch.UntypedStorage.resize_ = resize_and_poison
+
+
+def install(_torch):
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+        for full_name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA") + COMPOSITE:
+            namespace, _, name = full_name.partition("::")
+            name, _, overload = name.partition(".")
+            if namespace == "aten" and name not in WITHOUT_KERNEL:
+                operator = getattr(getattr(aten, name), overload or "default")
+                library.impl(operator, _copy if name == "copy_" else _kernel_of(operator), "CUDA", allow_override=True)
+        for operator in (aten.empty.memory_format, aten.empty_strided.default):
+            library.impl(operator, _poisoned(torch.library.get_kernel(operator, "CUDA")), "CUDA", with_keyset=True)
+    _poison_what_a_storage_gains()
+    # Attention over a padded batch is then made of plain products.
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.cuda._is_in_bad_fork = lambda: False  # this device survives a fork

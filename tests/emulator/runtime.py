@@ -1,0 +1,37 @@
+"""Building and loading runtime.c."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+SOURCE = Path(__file__).with_name("runtime.c")
+POISON = 0xFF
+
+
+def package_folder(name):
+    return Path(importlib.util.find_spec(name).submodule_search_locations[0])
+
+
+def build():
+    """The library's path. It is compiled against the headers of the CUDA runtime that came with torch."""
+    digest = hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:16]
+    file = Path(tempfile.gettempdir(), f"emulated-gpu-{os.getuid()}-{digest}.so")
+    if not file.exists():
+        partial = file.with_suffix(f".{os.getpid()}")
+        command = ["cc", "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic", SOURCE, "-o", partial]
+        command += ["-I", package_folder("nvidia") / "cu13/include"]
+        command += ["-I", package_folder("triton") / "backends/nvidia/include"]  # for crt/, which those lack
+        subprocess.run(command, check=True)
+        partial.rename(file)
+    return file
+
+
+@functools.cache
+def library():
+    """The first call must come before torch is imported."""
+    return ctypes.CDLL(str(build()), ctypes.RTLD_GLOBAL)

@@ -1,0 +1,5 @@
+"""Python imports this as it starts, if its folder is on PYTHONPATH."""
+
+import emulator
+
+emulator.install()
