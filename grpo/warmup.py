@@ -38,8 +38,9 @@ def _generate(turns: Turns) -> None:
     completion_tokens = min(COMPLETION_TOKENS, longest - 1)
     prompt = np.arange(min(PROMPT_TOKENS, longest - completion_tokens))
     request = Request(prompt=prompt, seed=0, max_tokens=completion_tokens, temperature=1.0)
-    for _ in turns.engine.generate([request], stopping=lambda: False):
-        pass
+    for _, completion in turns.engine.generate([request], stopping=lambda: False):
+        if not np.isfinite(completion.logprobs).all():
+            raise RuntimeError("The engine's log-probs are not finite after its first weight sync.")
 
 
 def _forward_and_backward(policy: Policy) -> None:

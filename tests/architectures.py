@@ -1,12 +1,24 @@
-"""The sizes of real models, by hub id: the keys of their config.json that the families read."""
+"""The sizes of real models, by hub id: the keys of their config.json that the families and vLLM read."""
 
 import json
+
+CLASSES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "nemotron_h": "NemotronHForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
 
 
 def dense(model_type, layers, hidden, width, heads, kv_heads, vocab, context, **more):
     sizes = dict(num_hidden_layers=layers, hidden_size=hidden, intermediate_size=width, vocab_size=vocab)
     sizes |= dict(num_attention_heads=heads, num_key_value_heads=kv_heads, max_position_embeddings=context)
-    return dict(model_type=model_type, **sizes, **more)
+    if model_type in CLASSES:
+        sizes["architectures"] = [CLASSES[model_type]]
+    given = {key: value for key, value in sizes.items() if value is not None}
+    return dict(model_type=model_type, tie_word_embeddings=False) | given | more
 
 
 QWEN3_5 = dict(
@@ -21,6 +33,13 @@ QWEN3_5 = dict(
     num_experts_per_tok=8,
     moe_intermediate_size=512,
     shared_expert_intermediate_size=512,
+    rope_parameters=dict(
+        rope_type="default",
+        rope_theta=1e7,
+        partial_rotary_factor=0.25,
+        mrope_section=[11, 11, 10],
+        mrope_interleaved=True,
+    ),
 )
 QWEN3_MOE = dict(head_dim=128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True)
 NEMOTRON = dict(
@@ -36,6 +55,7 @@ NEMOTRON = dict(
 CONFIGS = {
     "Qwen/Qwen3.5-35B-A3B": dict(
         model_type="qwen3_5_moe",
+        architectures=["Qwen3_5MoeForConditionalGeneration"],
         text_config=dense("qwen3_5_moe_text", 40, 2048, None, 16, 2, 248320, 262144, **QWEN3_5),
     ),
     "Qwen/Qwen2.5-32B": dense("qwen2", 64, 5120, 27648, 40, 8, 152064, 131072),
@@ -46,7 +66,7 @@ CONFIGS = {
     "mistralai/Mistral-Nemo-Instruct-2407": dense(
         "mistral", 40, 5120, 14336, 32, 8, 131072, 131072, head_dim=128, sliding_window=None
     ),
-    "Qwen/Qwen3-0.6B": dense("qwen3", 28, 1024, 3072, 16, 8, 151936, 40960, tie_word_embeddings=True),
+    "Qwen/Qwen3-0.6B": dense("qwen3", 28, 1024, 3072, 16, 8, 151936, 40960, head_dim=128, tie_word_embeddings=True),
 }
 
 # Qwen3.5's is the text model, without the vision tower and the MTP layer.

@@ -3,6 +3,7 @@ each rank the ten seconds and more that imports take."""
 
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import pickle
 import socket
@@ -11,12 +12,22 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parent.parent
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload([] if os.path.exists("/dev/nvidiactl") else ["preload"])  # CUDA does not survive a fork
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more, and crawl on a busy machine
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), str(ROOT), *sys.path[1:]])
+
+
+def fork_under(environment):
+    """From now on, fork ranks from a process that was started with these variables."""
+    server = multiprocessing.forkserver._forkserver
+    server._stop()
+    if environment:
+        with mock.patch.dict(os.environ, environment):
+            server.ensure_running()
 
 
 def free_port():
@@ -27,6 +38,7 @@ def free_port():
 
 def _rank(function, args, environment, folder, rank):
     os.environ.update(environment)
+    sys.path += os.environ["PYTHONPATH"].split(os.pathsep)  # multiprocessing has put the test's path in its place
     with open(folder / "output", "a") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)

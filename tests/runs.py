@@ -46,7 +46,8 @@ def _main(command, argv, before):
     from grpo.rollout.engine import Engine
 
     load = Engine.load_weights
-    Engine.load_weights = lambda engine, tensors: (wipe(engine.model), load(engine, tensors))
+    if not torch.cuda.is_available():
+        Engine.load_weights = lambda engine, tensors: (wipe(engine.model), load(engine, tensors))
     sys.argv = [f"{command}.py", *argv]
     if before:
         before()

@@ -15,6 +15,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}{{ 'A:' if enable_thinking is false else 'a:' }}{% endif %}"
 )
 
+MANY_END_TOKENS = tuple(range(1, 30))  # as `eos_token_id`: a completion then ends within a few tokens
+
 # vLLM's CPU kernels need heads of 32 or more, and of 64 or more in linear attention.
 BASE = dict(
     vocab_size=VOCAB,
@@ -101,7 +103,7 @@ def write_tokenizer(folder, template=TEMPLATE):
 
 def write(folder, family, dtype=torch.float32, seed=0, **changes):
     config_class, sizes = FAMILIES[family]
-    sizes = BASE | sizes | changes
+    sizes = BASE | sizes | {key: list(value) if isinstance(value, tuple) else value for key, value in changes.items()}
     if family.startswith("qwen3_5"):
         tied = sizes.get("tie_word_embeddings", False)
         config = config_class(text_config=sizes, vision_config=VISION, tie_word_embeddings=tied)

@@ -66,7 +66,9 @@ def gpu_blocks(model: Architecture, tp: int, value_bytes: int, caches_prefixes: 
     if max(layer_counts) < 1.5 * group_size:
         group_size = max(layer_counts)
 
-    state_copies = 2 if caches_prefixes else 1  # the one in use, and the one at the last block's end
+    state_copies = 1
+    if caches_prefixes:  # also the state at the last block's end, and Mamba's at the prompt's end
+        state_copies = 3 if model.sizes(Mamba) else 2
     return Blocks(
         tokens=tokens,
         bytes=page_bytes * group_size,

@@ -92,6 +92,9 @@ class Engine:
                 os.environ.pop(name, None)
                 os.environ.update({name: environment[name]} if name in environment else {})
 
+        # Once collected, vLLM would destroy the default process group, and unmap memory that is already asleep.
+        self.llm.llm_engine.engine_core._finalizer.detach()
+
         self.runner = self.llm.collective_rpc(lambda worker: worker.model_runner)[0]
         self.model: torch.nn.Module = self.runner.get_model()
         self.peers = get_tp_group().cpu_group

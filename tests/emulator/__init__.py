@@ -1,8 +1,10 @@
 """An emulated GPU: see docs/emulator.md. Importing this changes nothing; `install` does, for the whole process."""
 
+import functools
 import importlib.machinery
 import importlib.util
 import os
+import pkgutil
 import sys
 from pathlib import Path
 
@@ -34,38 +36,50 @@ INSTALLERS = {
     "vllm.distributed.device_communicators.cuda_wrapper": ["vllm_platform:use_our_runtime"],
 }
 
-# Functions that launch Triton or FlashAttention kernels, by module, and what stands in for each.
+# Functions that launch Triton or FlashAttention kernels, by the module that has them. Each is replaced by the function
+# of the same name in a module of this package. Every other Triton kernel is interpreted.
 STAND_INS = {
-    "fla.modules.convolution": {"causal_conv1d": "recurrent_kernels:causal_conv1d"},
-    "fla.modules.l2norm": {"l2norm": "recurrent_kernels:l2norm"},
-    "fla.ops.gated_delta_rule": {"chunk_gated_delta_rule": "recurrent_kernels:chunk_gated_delta_rule"},
-    "mamba_ssm.ops.triton.layernorm_gated": {"rmsnorm_fn": "recurrent_kernels:rmsnorm_fn"},
-    "mamba_ssm.ops.triton.ssd_combined": {
-        "mamba_split_conv1d_scan_combined": "recurrent_kernels:mamba_split_conv1d_scan_combined"
+    "recurrent_kernels": {
+        "fla.modules.convolution": ["causal_conv1d"],
+        "fla.modules.l2norm": ["l2norm"],
+        "fla.ops.gated_delta_rule": ["chunk_gated_delta_rule"],
+        "mamba_ssm.ops.triton.layernorm_gated": ["rmsnorm_fn"],
+        "mamba_ssm.ops.triton.ssd_combined": ["mamba_split_conv1d_scan_combined"],
     },
-    "transformer_engine.pytorch.triton.permutation": {
-        "make_row_id_map": "permutation_kernels:make_row_id_map",
-        "permute_with_mask_map": "permutation_kernels:permute_with_mask_map",
-        "unpermute_with_mask_map": "permutation_kernels:unpermute_with_mask_map",
-        "make_chunk_sort_map": "permutation_kernels:make_chunk_sort_map",
-        "sort_chunks_by_map": "permutation_kernels:sort_chunks_by_map",
+    "permutation_kernels": {
+        "transformer_engine.pytorch.triton.permutation": [
+            "make_row_id_map",
+            "permute_with_mask_map",
+            "unpermute_with_mask_map",
+            "make_chunk_sort_map",
+            "sort_chunks_by_map",
+        ],
     },
-    "vllm.vllm_flash_attn.flash_attn_interface": {
-        "flash_attn_varlen_func": "vllm_kernels:paged_attention",
-        "get_scheduler_metadata": "vllm_kernels:get_scheduler_metadata",
+    "vllm_kernels": {
+        "vllm.vllm_flash_attn.flash_attn_interface": ["flash_attn_varlen_func", "get_scheduler_metadata"],
+        "vllm.v1.attention.ops.triton_unified_attention": ["unified_attention"],
+        "vllm.v1.attention.ops.triton_reshape_and_cache_flash": ["triton_reshape_and_cache_flash"],
+        "vllm.v1.sample.ops.topk_topp_triton": ["apply_top_k_top_p_triton"],
+        "vllm.model_executor.layers.fused_moe.fused_moe": ["invoke_fused_moe_triton_kernel"],
     },
-    "vllm.v1.sample.ops.topk_topp_triton": {"apply_top_k_top_p_triton": "vllm_kernels:top_k_top_p"},
-    "vllm.v1.attention.ops.triton_unified_attention": {"unified_attention": "vllm_kernels:paged_attention"},
-    "vllm.v1.attention.ops.triton_reshape_and_cache_flash": {
-        "triton_reshape_and_cache_flash": "vllm_kernels:write_to_cache"
-    },
-    "vllm.model_executor.layers.fused_moe.fused_moe": {
-        "invoke_fused_moe_triton_kernel": "vllm_kernels:expert_products"
+    "vllm_recurrent_kernels": {
+        "vllm.model_executor.layers.fused_qk_norm_rope": ["fused_qk_rmsnorm_rope_gate"],
+        "vllm.model_executor.layers.mamba.ops.causal_conv1d": ["causal_conv1d_fn", "causal_conv1d_update"],
+        "vllm.model_executor.layers.mamba.ops.layernorm_gated": ["rms_norm_gated"],
+        "vllm.model_executor.layers.mamba.ops.mamba_ssm": ["selective_state_update"],
+        "vllm.model_executor.layers.mamba.ops.ssd_combined": ["mamba_chunk_scan_combined_varlen"],
+        "vllm.third_party.flash_linear_attention.ops.layernorm_guard": ["layer_norm_fwd"],
+        "vllm.third_party.flash_linear_attention.ops": [
+            "chunk_gated_delta_rule",
+            "fused_post_conv_prep",
+            "fused_recurrent_gated_delta_rule_packed_decode",
+            "fused_sigmoid_gating_delta_rule_update",
+        ],
     },
 }
 
 
-def environment(with_libraries):
+def environment(with_libraries, hollow=False):
     """The variables with which every Python process that is started has the emulated GPU."""
     here = Path(__file__).parent
     path = [here / "startup", here.parent]
@@ -74,7 +88,10 @@ def environment(with_libraries):
             raise FileNotFoundError(f"{GPU_LIBRARIES} is missing. Run make setup-emulated.")
         path.append(GPU_LIBRARIES)
     path += filter(None, [os.environ.get("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(map(str, path))}
+    variables = {"PYTHONPATH": os.pathsep.join(map(str, path))}
+    if hollow:
+        variables[runtime.HOLLOW] = "1"
+    return variables
 
 
 def install():
@@ -84,4 +101,19 @@ def install():
     if str(GPU_LIBRARIES) in sys.path:
         for name in ("causal_conv1d_cuda", "selective_scan_cuda", "tilelang"):  # looked for, and never called
             sys.modules[name] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
-    sys.meta_path.insert(0, hooks.AfterImport(INSTALLERS, STAND_INS))
+    finder = hooks.AfterImport()
+    for module, installers in INSTALLERS.items():
+        finder.hooks[module] += [functools.partial(_run_installer, name) for name in installers]
+    for ours, modules in STAND_INS.items():
+        for module, names in modules.items():
+            finder.hooks[module] += [functools.partial(_replace, ours, name) for name in names]
+    sys.meta_path.insert(0, finder)
+
+
+def _run_installer(name, module):
+    pkgutil.resolve_name(f"emulator.{name}")(module)
+
+
+def _replace(ours, name, module):
+    assert hasattr(module, name), f"{module.__name__} no longer has {name}"
+    setattr(module, name, pkgutil.resolve_name(f"emulator.{ours}:{name}"))

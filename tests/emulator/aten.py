@@ -7,6 +7,7 @@ import torch
 from emulator import attention
 from emulator.launch import Launch
 from emulator.memory import HOST, on_host, poison
+from emulator.runtime import is_hollow
 
 aten = torch.ops.aten
 
@@ -66,6 +67,8 @@ def _kernel_of(operator):
     function = STAND_INS.get(operator, operator)
     is_random = any(argument.name == "generator" and argument.kwarg_only for argument in operator._schema.arguments)
 
+    tensor_positions = [i for i, argument in enumerate(operator._schema.arguments) if str(argument.type) == "Tensor"]
+
     def takes_host_tensor(tensor):
         if name in TAKE_HOST_INDICES and not tensor.is_floating_point():
             return True
@@ -80,6 +83,8 @@ def _kernel_of(operator):
         if kwargs.get("device") is not None:
             launch.device = kwargs["device"]
             kwargs["device"] = HOST
+        if any(isinstance(args[i], int | float) for i in tensor_positions if i < len(args)):
+            return launch.run(operator.overloadpacket, args, kwargs)  # a number that torch had wrapped in a tensor
         return launch.run(function, args, kwargs)
 
     return run
@@ -116,6 +121,9 @@ def _poison_what_a_storage_gains():
 
 
 def install(_torch):
+    torch.cuda._is_in_bad_fork = lambda: False  # this device survives a fork
+    if is_hollow():
+        return
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
@@ -132,4 +140,3 @@ def install(_torch):
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
-    torch.cuda._is_in_bad_fork = lambda: False  # this device survives a fork

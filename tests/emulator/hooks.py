@@ -1,17 +1,16 @@
 """Changing a module as soon as it is imported, so that a process pays only for the libraries that it uses."""
 
 import importlib.abc
-import pkgutil
 import sys
+from collections import defaultdict
 
 
 class AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, installers, stand_ins):
-        self.installers = installers
-        self.stand_ins = stand_ins
+    def __init__(self):
+        self.hooks = defaultdict(list)  # by a module's name: functions that are called with the module
 
     def find_spec(self, name, path, target=None):
-        if name not in self.installers and name not in self.stand_ins:
+        if name not in self.hooks:
             return None
         specs = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, specs), None)
@@ -20,14 +19,8 @@ class AfterImport(importlib.abc.MetaPathFinder):
 
             def execute_and_change(module):
                 execute(module)
-                self.change(module)
+                for hook in self.hooks[name]:
+                    hook(module)
 
             spec.loader.exec_module = execute_and_change
         return spec
-
-    def change(self, module):
-        for installer in self.installers.get(module.__name__, ()):
-            pkgutil.resolve_name(f"emulator.{installer}")(module)
-        for name, stand_in in self.stand_ins.get(module.__name__, {}).items():
-            getattr(module, name)  # fails if the library has renamed it
-            setattr(module, name, pkgutil.resolve_name(f"emulator.{stand_in}"))

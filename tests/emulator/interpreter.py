@@ -1,14 +1,17 @@
 """Triton kernels run in Triton's own interpreter, directly on the device's memory."""
 
+import functools
 import types
 
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import autotuner, interpreter
 
 from emulator.launch import map_tensors
 from emulator.memory import on_host
+from emulator.runtime import is_hollow
 
 
 def _pointer(tensor):
@@ -32,9 +35,41 @@ def _run_first_config(tuner, *args, **kwargs):
     return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
 
+def _patch_language_once():
+    """The interpreter swaps triton.language's functions for its own at every call, which takes most of its time."""
+    patch = interpreter._patch_lang
+    nothing_to_restore = types.SimpleNamespace(restore=lambda: None)
+
+    @functools.cache
+    def patch_for(function):
+        patch(function)
+        return nothing_to_restore
+
+    interpreter._patch_lang = patch_for
+
+
+def _round_to_bfloat16_as_a_gpu_does():
+    """The interpreter would cut the bits off. It keeps a bfloat16 as a uint16."""
+    convert = interpreter._convert_float
+
+    def convert_with_torch(values, given, wanted, rounding):
+        if (given, wanted) == (tl.float32, tl.bfloat16):
+            return torch.tensor(values, device="cpu").bfloat16().view(torch.uint16).numpy()
+        if (given, wanted) == (tl.bfloat16, tl.float32):
+            return torch.tensor(values, device="cpu").view(torch.bfloat16).float().view(torch.uint32).numpy()
+        return convert(values, given, wanted, rounding)
+
+    interpreter._convert_float = convert_with_torch
+
+
 def install(_triton):
+    _patch_language_once()
+    _round_to_bfloat16_as_a_gpu_does()
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     interpreter.GridExecutor._init_args_hst = _arguments
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
+    if is_hollow():
+        interpreter.GridExecutor.__call__ = lambda *_, **__: None
     autotuner.Autotuner.run = _run_first_config
     properties = {"multiprocessor_count": 132, "max_shared_mem": 232448}
     driver = types.SimpleNamespace(

@@ -15,6 +15,7 @@
 #define DEVICE_BYTES 85029158912UL  // what an H100 of "80 GB" reports
 #define POISON 0xFF                 // NaN in every floating type, and -1 in every signed one
 #define HOST -1                     // in place of a device: pinned host memory
+#define SMALL_BYTES 65536           // what a hollow device copies to the host is 0 up to this size, and else left out
 #define MOST_REGIONS 16384
 #define READ_WRITE (PROT_READ | PROT_WRITE)
 
@@ -31,6 +32,10 @@ static int region_count;
 static pthread_mutex_t regions_lock = PTHREAD_MUTEX_INITIALIZER;
 static __thread int current_device;
 static __thread cudaError_t last_error;
+
+static int hollow;  // see runtime.py
+
+__attribute__((constructor)) static void read_mode(void) { hollow = getenv("EMULATED_GPU_HOLLOW") != NULL; }
 
 static cudaError_t fail(cudaError_t error) {
   last_error = error;
@@ -72,20 +77,23 @@ void emulator_unmap(void *start) {
   region->resident = 0;
 }
 
-void emulator_map(void *start) {
+cudaError_t emulator_map(void *start) {
   Region *region = region_at(start);
+  if (region->size > free_bytes()) return cudaErrorMemoryAllocation;
   mprotect(start, region->size, READ_WRITE);
-  madvise(start, region->size, MADV_HUGEPAGE);
-  memset(start, POISON, region->size);
   region->resident = 1;
+  if (!hollow) {
+    madvise(start, region->size, MADV_HUGEPAGE);
+    memset(start, POISON, region->size);
+  }
+  return cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void **start, size_t size) {
   if (size > free_bytes()) return fail(cudaErrorMemoryAllocation);
-  *start = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  *start = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   add_region(*start, size, current_device, 0);
-  emulator_map(*start);
-  return cudaSuccess;
+  return emulator_map(*start);
 }
 
 cudaError_t cudaHostUnregister(void *start) {
@@ -135,7 +143,11 @@ cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
 }
 
 cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind) {
-  memmove(to, from, size);
+  if (!hollow) {
+    memmove(to, from, size);
+  } else if (kind == cudaMemcpyDeviceToHost && size <= SMALL_BYTES) {
+    memset(to, 0, size);
+  }
   return cudaSuccess;
 }
 
@@ -144,7 +156,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMe
 }
 
 cudaError_t cudaMemset(void *start, int value, size_t size) {
-  memset(start, value, size);
+  if (!hollow) memset(start, value, size);
   return cudaSuccess;
 }
 
@@ -279,11 +291,23 @@ ANSWER(cudaEventSynchronize(cudaEvent_t event), )
 ANSWER(cudaIpcGetEventHandle(cudaIpcEventHandle_t *handle, cudaEvent_t event), memset(handle, 0, sizeof *handle))
 ANSWER(cudaIpcOpenEventHandle(cudaEvent_t *event, cudaIpcEventHandle_t handle), *event = new_handle())
 
-// Errors
+// Kernels, and errors
+
+static cudaError_t launch(void) { return hollow ? cudaSuccess : fail(cudaErrorNoKernelImageForDevice); }
+
+// What nvcc makes of kernel<<<...>>>(...) begins with this call, and skips the launch unless it returns 0.
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+  launch();
+  return 1;
+}
 
 cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared,
                              cudaStream_t stream) {
-  return fail(cudaErrorNoKernelImageForDevice);
+  return launch();
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel, void **arguments) {
+  return launch();
 }
 
 cudaError_t cudaPeekAtLastError(void) { return last_error; }

@@ -11,6 +11,12 @@ from pathlib import Path
 
 SOURCE = Path(__file__).with_name("runtime.c")
 POISON = 0xFF
+HOLLOW = "EMULATED_GPU_HOLLOW"  # an environment variable
+
+
+def is_hollow():
+    """As on torch's meta device, tensors then have shapes and no values: no kernel runs, and no page is touched."""
+    return HOLLOW in os.environ
 
 
 def package_folder(name):

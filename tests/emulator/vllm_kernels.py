@@ -94,27 +94,32 @@ def install_operators(_module):
 
 
 @kernel
-def paged_attention(q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, causal, **_):
+def unified_attention(q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, causal, **_):
     assert causal and q.dtype == k.dtype
     return attention.paged(q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale)
+
+
+flash_attn_varlen_func = unified_attention
 
 
 def get_scheduler_metadata(**_):
     return None
 
 
-def top_k_top_p(logits, k, p):
+def apply_top_k_top_p_triton(logits, k, p):
     """vLLM's own, in torch. The interpreter can't run the Triton kernel at all."""
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
     return apply_top_k_top_p_pytorch(logits, k, p)
 
 
-write_to_cache = kernel(reshape_and_cache_flash)
+triton_reshape_and_cache_flash = kernel(reshape_and_cache_flash)
 
 
 @kernel
-def expert_products(x, weights, out, _x_scale, weight_scale, routing, rows, block_experts, total, *rest, **_):
+def invoke_fused_moe_triton_kernel(
+    x, weights, out, _x_scale, weight_scale, routing, rows, block_experts, total, *rest, **_
+):
     """`out` is [tokens, top k, columns]. Without `rows`, `block_experts` has the expert of each of its rows."""
     weighted, top_k, config = rest[:3]
     assert weight_scale is None and x.dtype == weights.dtype

@@ -48,11 +48,16 @@ def _sleep_allocator():
         register("emulator_on_malloc", signature, lambda device, size, start: on_malloc((device, size, start, 0)))
         register("emulator_on_free", (ctypes.c_void_p,), on_free)
 
+    def create_and_map(_device, _size, start, _handle):
+        if library.emulator_map(ctypes.c_void_p(start)):
+            raise RuntimeError("CUDA Error: out of memory")
+
+    def unmap_and_release(_device, _size, start, _handle):
+        library.emulator_unmap(ctypes.c_void_p(start))
+
     module.init_module = init_module
-    module.python_create_and_map = lambda _device, _size, start, _handle: library.emulator_map(ctypes.c_void_p(start))
-    module.python_unmap_and_release = lambda _device, _size, start, _handle: library.emulator_unmap(
-        ctypes.c_void_p(start)
-    )
+    module.python_create_and_map = create_and_map
+    module.python_unmap_and_release = unmap_and_release
     return module
 
 

@@ -1,0 +1,75 @@
+"""Running train.py's whole loop, and holding what it trained on and its gradients against transformers."""
+
+import base64
+import sys
+
+import numpy as np
+import torch
+
+import reference
+import runs
+import tiny
+from megatron_bridge.checkpoint.load import Reader
+
+TOLERANCE = 1e-4
+MISMATCH = "train/token_mult_prob_error"
+SETTINGS = dict(
+    dtype="float32",
+    prompts_per_step=2,
+    group_size=3,
+    max_new_tokens=6,
+    max_prompt_tokens=64,
+    save_every=1,
+    adam_beta1=0,  # with the next, a checkpoint's first moment is its step's gradient
+    max_grad_norm=1e6,
+)
+
+
+def record_what_runs():
+    """On a rank: say which of vLLM's classes the engine is made of, and whether megatron-core was adapted."""
+    from grpo.rollout.engine import Engine
+
+    sleep = Engine.sleep
+
+    def sleep_and_tell(engine):
+        scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler
+        adapted = sys.modules["megatron.core.parallel_state"].torch is not torch
+        print(f"asleep: {type(engine.runner).__module__} {type(scheduler).__name__} adapted={adapted}", flush=True)
+        sleep(engine)
+
+    Engine.sleep = sleep_and_tell
+
+
+def routes_of(record):
+    routes = np.frombuffer(base64.b64decode(record["routed_experts"]), "<i2")
+    return routes.reshape(len(record["completion_ids"]) - 1, 3, 2).astype(np.int64)
+
+
+def gradient_error(run, step, model):
+    """The worst tensor's relative error in that step's gradient. `model` has the weights from before the step."""
+    records = runs.rollouts(run, step)
+    routes = [routes_of(record) for record in records] if "routed_experts" in records[0] else None
+    reference.backward(model, records, routes=routes)
+    expected = reference.gradients(model)
+    saved = Reader(run / "checkpoints" / f"step_{step:06}")
+    names = [key.removeprefix("exp_avg.") for key in saved.tensors if key.startswith("exp_avg.")]
+    errors = [(saved.whole("exp_avg", name) - expected[name]).norm() / expected[name].norm() for name in names]
+    return torch.stack(errors).max().item()
+
+
+def check_loop(source, run, ranks=1, mismatch=1.001, before=record_what_runs, **settings):
+    """Two steps, and a third after a resume. Returns the worst gradient error."""
+    settings = SETTINGS | settings | dict(model=source, output=run, before=before)
+    runs.train(ranks, steps=2, **settings)
+    after_two_steps = tiny.load(run / "hf")
+    assert "Resuming after step 2" in runs.train(ranks, steps=3, **settings)
+
+    assert all(value < mismatch for value in runs.metrics(run, MISMATCH)), runs.metrics(run, MISMATCH)
+    errors = [gradient_error(run, 1, tiny.load(source)), gradient_error(run, 3, after_two_steps)]
+    assert all(error < TOLERANCE for error in errors), errors
+
+    log = (run / "logs" / "rank_0.log").read_text()
+    # Each start sleeps once when it is built, once in the warm-up, once in each step, and once before the export.
+    assert log.count("asleep: vllm.v1.worker.gpu.model_runner AsyncScheduler adapted=False") == 5 + 4
+    assert "Failed to load weights" not in log and "Traceback" not in log
+    return max(errors)

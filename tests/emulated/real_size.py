@@ -1,0 +1,219 @@
+"""Rank 0 of a recipe, at its real size, on the hollow GPU. The other ranks exist only in a fake process group."""
+
+import gc
+import json
+import math
+import mmap
+import os
+import pickle
+import time
+from collections import defaultdict
+from datetime import timedelta
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tiny
+from architectures import CONFIGS
+from grpo.flags import read_recipe, settings_of
+from grpo.launch import prepare
+from grpo.machine import Machine
+from megatron_bridge.families import architecture_of
+from megatron_bridge.families.config import Config
+from megatron_bridge.layout import Place
+from megatron_bridge.world import World
+
+HOST_BYTES = 2 << 40
+GPUS_PER_NODE = 8
+
+
+def write_model(folder, name):
+    """Its weights are a hole in a sparse file."""
+    config = CONFIGS[name]
+    header = {}
+    end = 0
+    for tensor, shape in architecture_of(Config(config)).tensors.items():
+        start = end
+        end = start + 2 * math.prod(shape)
+        header[tensor] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    folder.mkdir()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    tiny.write_tokenizer(folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+class RankZero(World):
+    """Every other rank says what this one does, but for which parts of the weights it holds."""
+
+    parts_of_ranks = None
+
+    def gather(self, value):
+        return self.parts_of_ranks(value) if isinstance(value, bytes) else [value] * self.size
+
+
+def parts_of_ranks(model, layout):
+    """What the ranks would tell each other as the weight sync is planned."""
+    assert layout.pp == layout.cp == 1
+    lists = {}
+    of_ranks = []
+    for rank in range(layout.ranks):
+        place = Place(tp=rank % layout.tp, ep=rank // layout.etp % layout.ep, etp=rank % layout.etp)
+        if place not in lists:
+            parts = []
+            for shard in layout.shards(model, place):
+                parts += [(box, torch.float32 if shard.weight.float32 else torch.bfloat16) for box in shard.boxes]
+            lists[place] = pickle.dumps(parts)
+        of_ranks.append(lists[place])
+
+    def answer(of_rank_0):
+        assert pickle.loads(of_rank_0) == pickle.loads(of_ranks[0])
+        return of_ranks
+
+    return answer
+
+
+def join_fake_world(ranks):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    new_group = dist.new_group
+    dist.new_group = lambda ranks=None, **_: new_group(ranks, backend="fake")
+    nodes = [list(range(ranks)[first : first + GPUS_PER_NODE]) for first in range(0, ranks, GPUS_PER_NODE)]
+    device = torch.device("cuda", 0)
+    return RankZero(0, ranks, device, nodes, dist.new_group(), dist.new_group(nodes[0]), timedelta(minutes=1))
+
+
+def leave_out_what_needs_values_or_peers():
+    def siblings_buffers(world, size):
+        own = torch.empty(size, dtype=torch.uint8, device=world.device)
+        return dict.fromkeys(world.nodes[0], own)
+
+    def untouched_host_memory(size, _device):
+        no_reserve = 0x4000
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+        return torch.frombuffer(pages, dtype=torch.uint8)
+
+    from vllm.v1.worker.worker_base import CompilationTimes
+
+    replacements = {
+        "grpo.planner.admit.host_memory": lambda: HOST_BYTES,
+        "megatron_bridge.policy.load": lambda *_: None,
+        "megatron_bridge.offload.host_buffer": untouched_host_memory,
+        "megatron_bridge.weights.staging.share": siblings_buffers,
+        "vllm.distributed.parallel_state._node_count": lambda _group: 1,
+        "vllm.distributed.device_communicators.shm_broadcast.MessageQueue.create_from_process_group": (
+            lambda *_, **__: None
+        ),
+        "vllm.v1.worker.gpu.model_runner.GPUModelRunner.profile_run": lambda *_, **__: None,
+        "vllm.v1.worker.gpu_worker.Worker.compile_or_warm_up_model": lambda _worker: CompilationTimes(0.0, 0.0),
+    }
+    for name, replacement in replacements.items():
+        mock.patch(name, replacement).start()
+
+
+class Writes(TorchDispatchMode):
+    """The bytes that are copied into, or filled with 0: by storage, the ranges of addresses."""
+
+    def __init__(self):
+        super().__init__()
+        self.ranges = defaultdict(list)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        is_zeroed = function is torch.ops.aten.fill_.Scalar and args[1] == 0  # the vocabulary's padding
+        if (function is torch.ops.aten.copy_.default or is_zeroed) and args[0].is_cuda and args[0].is_contiguous():
+            start = args[0].data_ptr()
+            self.ranges[args[0].untyped_storage().data_ptr()].append((start, start + args[0].nbytes))
+        return function(*args, **(kwargs or {}))
+
+    def cover(self, tensor):
+        reached = tensor.data_ptr()
+        for start, stop in sorted(self.ranges[tensor.untyped_storage().data_ptr()]):
+            if start <= reached:
+                reached = max(reached, stop)
+        return reached >= tensor.data_ptr() + tensor.nbytes
+
+
+class Started(NamedTuple):
+    plan: object
+    engine_parameters: int
+    unwritten: list  # the engine's parameters that a weight sync does not cover
+    cache_blocks: int
+    cached_sequences: float  # of full length, as vLLM counts them
+    running_sequences: int
+    quantized: set  # the last part of the name of each such layer
+    sync_seconds: float  # of CPU time, the better of two
+    resting_bytes: int  # that the trainer holds between steps
+    generating_bytes: int  # in use on the device in the engine's turn
+
+
+def start(recipe, ranks, folder, changes):
+    """As train.py starts it, up to the first generation."""
+    from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
+
+    from grpo.rollout.engine import Engine
+    from grpo.rollout.sizing import engine_options
+    from grpo.rollout.turns import Turns
+    from grpo.run.phases import Phases
+    from grpo.trainer import build_trainer
+
+    local_ranks = min(ranks, GPUS_PER_NODE)
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(local_ranks))
+    leave_out_what_needs_values_or_peers()
+    values = read_recipe(recipe) | changes
+    values |= dict(model=str(write_model(folder / "model", values["model"])), data="builtin:arithmetic")
+    launch = prepare(settings_of(values), Machine.here())
+    model = launch.source.architecture
+    world = join_fake_world(ranks)
+    RankZero.parts_of_ranks = staticmethod(parts_of_ranks(model, launch.layout))
+
+    options = engine_options(launch.settings, model, launch.machine, launch.plan.cache_bytes)
+    engine = Engine(launch.source, world, options, [1], tiny.VOCAB)
+    engine.sleep()
+    before = torch.cuda.memory_allocated()
+    optimizer = build_trainer(launch.settings, launch.source, world, launch.layout)
+    gc.collect()
+    resting_bytes = torch.cuda.memory_allocated() - before
+
+    turns = Turns(engine, optimizer, Phases(world))
+    with Writes() as writes:
+        turns.to_engine()
+    free, total = torch.cuda.mem_get_info()
+    parameters = dict(engine.model.named_parameters())
+    seconds = []
+    load_weights = engine.load_weights
+
+    def timed(tensors):
+        started = time.process_time()
+        load_weights(tensors)
+        seconds.append(time.process_time() - started)
+
+    engine.load_weights = timed
+    for _ in range(2):
+        turns.to_trainer()
+        turns.to_engine()
+
+    config = engine.llm.llm_engine.vllm_config
+    cache = engine.runner.kv_cache_config
+    quantized = {
+        name.rpartition(".")[2]
+        for name, layer in engine.model.named_modules()
+        if "Fp8" in type(getattr(layer, "quant_method", None)).__name__
+    }
+    return Started(
+        plan=launch.plan,
+        engine_parameters=len(parameters),
+        unwritten=[name for name, parameter in parameters.items() if not writes.cover(parameter)],
+        cache_blocks=cache.num_blocks,
+        cached_sequences=get_max_concurrency_for_kv_cache_config(config, cache),
+        running_sequences=config.scheduler_config.max_num_seqs,
+        quantized=quantized,
+        sync_seconds=min(seconds),
+        resting_bytes=resting_bytes,
+        generating_bytes=total - free,
+    )

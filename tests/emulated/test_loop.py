@@ -1,0 +1,70 @@
+"""train.py generates, trains, syncs, sleeps, wakes, saves and resumes through the GPU code."""
+
+import numpy as np
+import pytest
+import torch
+
+import runs
+import tiny
+from emulated import loop
+from emulated.setups import LIBRARIES, TORCH_ONLY
+
+ENDS_EARLY = dict(eos_token_id=tiny.MANY_END_TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        pytest.param("llama", {}, marks=TORCH_ONLY),
+        pytest.param("granitemoe", {}, marks=TORCH_ONLY),
+        pytest.param("nemotron_h", {}, marks=TORCH_ONLY),
+        pytest.param("nemotron_h", dict(recompute="selective"), marks=LIBRARIES),
+        # vLLM runs delta nets only in bfloat16.
+        pytest.param("qwen3_5_moe", dict(router_replay=True, mismatch=1.15), marks=LIBRARIES),
+    ],
+)
+def test_one_rank(models, tmp_path, family, settings, record_property):
+    record_property("worst", loop.check_loop(models(family), tmp_path, **settings))
+    record_property("mismatch", max(runs.metrics(tmp_path, loop.MISMATCH)))
+
+
+@LIBRARIES
+def test_two_ranks_sync_through_ipc(models, tmp_path, record_property):
+    record_property("worst", loop.check_loop(models("qwen3"), tmp_path, ranks=2, tp=2, rollout_tp=2))
+    assert min(runs.metrics(tmp_path, "swap/shared_gib")) > 0
+    assert max(runs.metrics(tmp_path, "swap/network_gib")) == 0
+
+
+@LIBRARIES
+def test_routes_are_replayed_at_rollout_tp_2_when_completions_end_early(models, tmp_path, record_property):
+    """The scheduler has then started another batch by the time that it reads the last end token."""
+    source = models("qwen3_moe", **ENDS_EARLY)
+    settings = dict(ep=2, rollout_tp=2, router_replay=True, max_new_tokens=40)
+    record_property("worst", loop.check_loop(source, tmp_path, ranks=2, **settings))
+    assert {record["finish_reason"] for step in (1, 2, 3) for record in runs.rollouts(tmp_path, step)} == {"stop"}
+
+    model = tiny.load(source)
+    for record in runs.rollouts(tmp_path, 1):
+        ids = torch.tensor([record["prompt_ids"] + record["completion_ids"]])
+        logits = torch.stack(model(ids, output_router_logits=True).router_logits, dim=1)
+        chosen = logits[len(record["prompt_ids"]) : -1].topk(2).indices
+        assert np.sort(loop.routes_of(record)).tolist() == chosen.sort().values.tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        pytest.param("qwen3", dict(lora_rank=4, kl_coef=0.1, top_k=50, stop="e", eval_every=2), marks=LIBRARIES),
+        pytest.param("qwen3_moe", dict(optimizer="muon", kl_coef=0.1, offload=False), marks=LIBRARIES),
+        pytest.param("mistral", dict(quantize="fp8", entropy_coef=0.01, updates_per_step=2), marks=TORCH_ONLY),
+    ],
+)
+def test_other_features_in_bfloat16(models, tmp_path, family, settings):
+    settings = loop.SETTINGS | dict(dtype="bfloat16", eval_rows=2) | settings
+    runs.train(model=models(family), output=tmp_path, steps=2, **settings)
+    assert all(0 < norm < 100 for norm in runs.metrics(tmp_path, "train/grad_norm"))
+    limit = 1.6 if "top_k" in settings else 1.05  # the trainer's softmax is over all tokens
+    assert all(value < limit for value in runs.metrics(tmp_path, loop.MISMATCH))
+    if "kl_coef" in settings:
+        first, second = runs.metrics(tmp_path, "train/kl")
+        assert first < 1e-6 < second

@@ -1,0 +1,144 @@
+"""Stand-ins for vLLM's Triton kernels of hybrid models. They read and write the states where vLLM's cache has them."""
+
+import itertools
+
+import torch
+from torch.nn import functional
+
+from emulator import recurrences
+from emulator.launch import kernel
+from emulator.vllm_kernels import rms_norm, rotary_embedding
+
+NULL_BLOCK = 0  # the state of a request that only pads the batch
+
+
+def _requests(ends, blocks):
+    """Each real request's number, rows and cache block. Without `ends`, a request has one row."""
+    blocks = blocks.flatten().tolist()
+    ends = range(len(blocks) + 1) if ends is None else ends.tolist()
+    for number, (start, stop) in enumerate(itertools.pairwise(ends)):
+        if start < stop and blocks[number] > NULL_BLOCK:
+            yield number, slice(start, stop), blocks[number]
+
+
+def _convolve(x, weight, bias, state, continues):
+    """`state` is [channels, kernel - 1], and gets the last inputs."""
+    before = state.T.clone() if continues else torch.zeros_like(state.T)
+    state.copy_(torch.cat([before, x])[len(x) :].T)
+    return recurrences.convolve(x, weight, bias, before)
+
+
+@kernel
+def causal_conv1d_fn(x, weight, bias, conv_states, query_start_loc, cache_indices, has_initial_state, **_):
+    out = torch.zeros_like(x.T)
+    for number, rows, block in _requests(query_start_loc, cache_indices):
+        out[rows] = _convolve(x.T[rows], weight, bias, conv_states[block], has_initial_state[number])
+    return out.T
+
+
+@kernel
+def causal_conv1d_update(x, states, weight, bias, _activation, conv_state_indices, query_start_loc=None, **_):
+    for _, rows, block in _requests(query_start_loc, conv_state_indices):
+        x[rows] = _convolve(x[rows], weight, bias, states[block], continues=True)
+    return x
+
+
+@kernel
+def mamba_chunk_scan_combined_varlen(x, step, a, b, c, *, cu_seqlens, out, dt_bias, initial_states, **options):
+    assert not options.get("return_intermediate_states")
+    step = functional.softplus(step.float() + dt_bias)
+    states = []
+    for number, (start, stop) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
+        rows = slice(start, stop)
+        state = None if initial_states is None else initial_states[number]
+        out[rows], state = recurrences.mamba_scan(x[rows], step[rows], a, b[rows], c[rows], options["D"], state)
+        states.append(state)
+    return torch.stack(states).to(options["state_dtype"])
+
+
+@kernel
+def selective_state_update(states, x, step, a, b, c, *, dt_bias, state_batch_indices, out, cu_seqlens, **options):
+    """What is one number for a head comes repeated along the head."""
+    step = functional.softplus(step.float() + dt_bias)[..., 0]
+    a = a[:, 0, 0]
+    d = options["D"][:, 0]
+    for _, rows, block in _requests(cu_seqlens, state_batch_indices):
+        out[rows], states[block] = recurrences.mamba_scan(x[rows], step[rows], a, b[rows], c[rows], d, states[block])
+
+
+@kernel
+def rms_norm_gated(x, weight, bias, z=None, eps=1e-6, group_size=None, norm_before_gate=True):
+    assert bias is None
+    return recurrences.gated_norm(x, weight, z, eps, group_size, norm_before_gate)
+
+
+@kernel
+def layer_norm_fwd(x, weight, bias, eps, z=None, out=None, group_size=None, norm_before_gate=True, **options):
+    assert bias is None and options["is_rms_norm"] and options["activation"] in ("silu", "swish")
+    result = recurrences.gated_norm(x, weight, z, eps, group_size, norm_before_gate)
+    return result if out is None else out.copy_(result), None, None
+
+
+def _gates(a, b, a_log, step_bias):
+    """A delta net's log decay, and its beta."""
+    return -a_log.float().exp() * functional.softplus(a.float() + step_bias), b.float().sigmoid()
+
+
+def _split(mixed, key_heads, key_size, value_size):
+    query, key, value = mixed.tensor_split([key_heads * key_size, 2 * key_heads * key_size], 1)
+    query = recurrences.unit_length(query.unflatten(1, (-1, key_size)))
+    key = recurrences.unit_length(key.unflatten(1, (-1, key_size)))
+    return query, key, value.unflatten(1, (-1, value_size))
+
+
+@kernel
+def fused_post_conv_prep(conv_output, a, b, a_log=None, step_bias=None, *sizes, **named):
+    sizes = sizes[:3] or (named["num_k_heads"], named["head_k_dim"], named["head_v_dim"])
+    return *_split(conv_output, *sizes), *_gates(a, b, named.get("A_log", a_log), named.get("dt_bias", step_bias))
+
+
+@kernel
+def chunk_gated_delta_rule(q, k, v, g, beta, initial_state, cu_seqlens, use_qk_l2norm_in_kernel, **options):
+    assert q.dtype != torch.float32 and not use_qk_l2norm_in_kernel and options["core_attn_out"] is None
+    out = torch.empty_like(v)
+    states = initial_state.float().clone()
+    for number, (start, stop) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
+        inputs = [x[0, start:stop] for x in (q, k, v, g, beta)]
+        out[0, start:stop], states[number] = recurrences.delta_rule(*inputs, states[number])
+    return out, states
+
+
+def _decode(inputs, states, ends, blocks, out):
+    for _, rows, block in _requests(ends, blocks):
+        out[rows], states[block] = recurrences.delta_rule(*(x[rows] for x in inputs), states[block])
+
+
+@kernel
+def fused_sigmoid_gating_delta_rule_update(q, k, v, a, b, dt_bias, initial_state, cu_seqlens, **options):
+    gates = _gates(a, b, options["A_log"], dt_bias)
+    inputs = (recurrences.unit_length(q[0]), recurrences.unit_length(k[0]), v[0], *gates)
+    out = torch.zeros_like(v)
+    _decode(inputs, initial_state, cu_seqlens, options["ssm_state_indices"], out[0])
+    return out, initial_state
+
+
+@kernel
+def fused_recurrent_gated_delta_rule_packed_decode(mixed_qkv, a, b, dt_bias, initial_state, out, **options):
+    value_heads, value_size, key_size = initial_state.shape[1:]
+    key_heads = (mixed_qkv.shape[1] - value_heads * value_size) // (2 * key_size)
+    inputs = (*_split(mixed_qkv, key_heads, key_size, value_size), *_gates(a, b, options["A_log"], dt_bias))
+    _decode(inputs, initial_state, None, options["ssm_state_indices"], out[:, 0])
+    return out, initial_state
+
+
+@kernel
+def fused_qk_rmsnorm_rope_gate(query_and_gate, key, query_gain, key_gain, table, positions, eps, *sizes, **options):
+    heads, kv_heads, head_size, _rotated_size = sizes
+    query, gate = query_and_gate.unflatten(1, (heads, 2, head_size)).unbind(2)
+    query = query.contiguous()
+    key = key.unflatten(1, (kv_heads, head_size)).clone()
+    rms_norm(query, query, query_gain.float() + options["norm_beta"], eps)
+    rms_norm(key, key, key_gain.float() + options["norm_beta"], eps)
+    positions = positions if positions.ndim == 1 else positions[0]  # text has the same one on all three axes
+    rotary_embedding(positions, query, key, head_size, table, is_neox=True)
+    return query.flatten(1), key.flatten(1), gate.flatten(1)
