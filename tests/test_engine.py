@@ -210,6 +210,24 @@ def test_replicas_and_tp_peers(models, one_long_prompt, tmp_path):
     assert [r["completion_ids"] for r in runs.rollouts(alone, 1)] == [r["completion_ids"] for r in records]
 
 
+def tell_how_peers_meet():
+    from grpo import job
+
+    def tell(*_):
+        from vllm.distributed import get_tp_group
+
+        uses_gloo = get_tp_group().device_communicator.dist_module is torch.distributed
+        job.log.info("gloo: %s, vLLM's name for this job: %s", uses_gloo, os.environ["VLLM_DIST_IDENT"])
+
+    job._summarize = tell
+
+
+def test_tp_peers_leave_no_shared_memory_for_the_next_job_to_trip_on(models, tmp_path):
+    """The patch is needed for as long as vLLM's name for a job is the end of "env://"."""
+    printed = runs.train(2, model=models("llama"), output=tmp_path, steps=1, rollout_tp=2, before=tell_how_peers_meet)
+    assert "gloo: True, vLLM's name for this job: //\n" in printed
+
+
 def test_recorded_routes_are_the_samplers(models, one_long_prompt, tmp_path):
     run, source = one_long_prompt["output"], models("qwen3_moe")
     runs.train(2, model=source, steps=2, ep=2, rollout_tp=2, router_replay=True, recompute="full", **one_long_prompt)

@@ -36,6 +36,12 @@ EVERY_PEER_REPORTS_ROUTES = patch.Patch(
     lambda: SimpleNamespace(is_first_rank=True),
     "only a replica's first rank reports its routes, and here every rank has a scheduler that waits for them",
 )
+NO_NAMED_SHARED_MEMORY = patch.Patch(
+    "vllm.distributed.device_communicators.cpu_communicator:CpuCommunicator",
+    "_all_group_ranks_share_shm_group_name",
+    lambda _communicator: False,
+    "on some CPUs, TP peers would meet in a file that has one name in every job and outlives it; they use gloo instead",
+)
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,7 @@ class Engine:
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
         patch.apply([NO_CHAT_WARM_UP])
         if not self.cuda:
+            patch.apply([NO_NAMED_SHARED_MEMORY])
             choose_packing(options.packs)
             torch.compiler.set_stance("force_eager")
         elif options.routes:
