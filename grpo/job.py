@@ -92,7 +92,7 @@ def run_job(launch: Launch, output: Output, console: Console) -> None:
 
         turns = Turns(engine, optimizer, phases) if engine else None
         if progress.step < (settings.run.steps or 0):
-            warm_up(optimizer.policy, turns, phases)
+            warm_up(optimizer.policy, turns, phases, settings.longest)
 
         actor: Actor
         if isinstance(task, Task) and turns:

@@ -23,7 +23,7 @@ def build_trainer(settings: Settings, source: Source, world: World, layout: Layo
         if policy.deep_ep:
             log.info("Tokens reach other nodes' experts through DeepEP.")
         else:
-            log.warning("Tokens reach other nodes' experts through NCCL. DeepEP is faster: see docs/cluster.md#deepep.")
+            log.info("Tokens reach other nodes' experts through NCCL. docs/cluster.md#deepep says what DeepEP needs.")
     if options.share_prompts and not policy.shares_prompts:
         why = "recurrent layers" if source.architecture.recurrent else "context parallelism"
         log.info("With %s, a prompt goes through the trainer once a sample, not once a group.", why)

@@ -4,6 +4,7 @@ import logging
 import time
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from grpo.rollout.engine import Request
@@ -16,19 +17,22 @@ log = logging.getLogger(__name__)
 
 PROMPT_TOKENS = 8
 COMPLETION_TOKENS = 2  # a prefill and a decode
+# Triton tunes a kernel on the first input that it sees, and keeps that choice. So on a GPU this one is not tiny.
+TUNING_TOKENS = 4096
 
 
-def warm_up(policy: Policy, turns: Turns | None, phases: Phases) -> None:
-    """Runs every kind of kernel once. It makes no update, reads no data, and draws from no RNG. Collective."""
+def warm_up(policy: Policy, turns: Turns | None, phases: Phases, longest_sample: int) -> None:
+    """Runs the engine's and the model's kernels. It makes no update, reads no data, and moves no RNG. Collective."""
     started = time.monotonic()
     if turns is not None:
         turns.to_engine()
-        with phases("generate"):
+        # On a CPU, vLLM's sampler also draws from torch's global RNG, and throws those numbers away.
+        with phases("generate"), torch.random.fork_rng(devices=[]):
             _generate(turns)
         turns.to_trainer()
         turns.left_after_sleep.clear()
     with phases("train"):
-        _forward_and_backward(policy)
+        _forward_and_backward(policy, longest_sample)
     phases.take()  # none of this belongs to the first step's metrics
     log.info("Warmed up in %.1f s", time.monotonic() - started)
 
@@ -43,14 +47,19 @@ def _generate(turns: Turns) -> None:
             raise RuntimeError("The engine's log-probs are not finite after its first weight sync.")
 
 
-def _forward_and_backward(policy: Policy) -> None:
+def _forward_and_backward(policy: Policy, longest_sample: int) -> None:
     """Each data-parallel rank gets a prompt with two completions. The next backward pass replaces the gradient."""
+    completion_tokens = COMPLETION_TOKENS
+    if policy.world.device.type == "cuda":
+        tokens = min(TUNING_TOKENS, longest_sample, policy.options.micro_batch_tokens * policy.layout.cp)
+        completion_tokens = max(completion_tokens, tokens // 2 - PROMPT_TOKENS)
     vocab = policy.source.architecture.vocab
     samples = []
     for rank in range(policy.layout.dp):
         prompt = (rank + np.arange(PROMPT_TOKENS)) % vocab
         for first_token in (0, 1):
-            samples.append(Sample(prompt, first_token + np.arange(COMPLETION_TOKENS)))
+            completion = (first_token + np.arange(completion_tokens)) % vocab
+            samples.append(Sample(prompt, completion))
 
     def loss(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
         return (scores.logprobs + scores.entropy).sum(), {}

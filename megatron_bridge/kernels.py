@@ -75,4 +75,6 @@ def _has_gpudirect_async() -> bool:
     """DeepEP's kernels drive an NVIDIA network adapter themselves, which the GPU's driver must allow."""
     if not DRIVER_OPTIONS.exists():
         return False
-    return "PeerMappingOverride=1" in DRIVER_OPTIONS.read_text() and any(RDMA_ADAPTERS.glob("*/device/mlx5_*"))
+    options = DRIVER_OPTIONS.read_text()
+    allowed = "PeerMappingOverride=1" in options and "EnableStreamMemOPs: 1" in options
+    return allowed and any(RDMA_ADAPTERS.glob("*/device/mlx5_*"))

@@ -4,8 +4,10 @@ import pkgutil
 import types
 
 import numpy as np
+import pytest
 import torch
 
+import runs
 from ranks import on_ranks
 
 
@@ -84,8 +86,6 @@ def test_every_patch_is_needed(models):
 def without_type_names(folder):
     import contextlib
 
-    import pytest
-
     from megatron_bridge import optimizer
     from megatron_bridge.world import World
 
@@ -96,6 +96,41 @@ def without_type_names(folder):
 
 def test_the_optimizer_still_needs_cuda_type_names(models):
     on_ranks(1, without_type_names, models("llama"))
+
+
+def recompute_with_no_compiler(folder):
+    from unittest import mock
+
+    from megatron_bridge import patch
+    from megatron_bridge.layers import libraries
+    from megatron_bridge.world import World
+
+    world = World.join()
+    stock = libraries.REFILL._replace(
+        value=getattr(pkgutil.resolve_name(libraries.REFILL.owner), libraries.REFILL.name)
+    )
+    with mock.patch("torch.utils.cpp_extension._jit_compile", side_effect=RuntimeError("it compiles")):
+        train_once(world, folder, {}, "selective")
+        with mock.patch.object(libraries, "REFILL", stock), pytest.raises(RuntimeError, match="it compiles"):
+            patch.apply([stock])
+            train_once(world, folder, {}, "selective")
+
+
+def test_only_the_stock_recomputation_compiles(models):
+    on_ranks(1, recompute_with_no_compiler, models("llama"))
+
+
+def allow_the_chat_warm_up():
+    from grpo.rollout import engine
+
+    engine.NO_CHAT_WARM_UP = engine.NO_CHAT_WARM_UP._replace(
+        value=pkgutil.resolve_name(engine.NO_CHAT_WARM_UP.owner).warmup
+    )
+
+
+def test_vllms_chat_warm_up_still_logs_a_traceback(models, tmp_path):
+    runs.train(model=models("llama"), output=tmp_path, steps=1, before=allow_the_chat_warm_up)
+    assert "Traceback" in (tmp_path / "logs" / "rank_0.log").read_text()
 
 
 def largest_tensors(folder):

@@ -48,7 +48,9 @@ def test_what_a_run_leaves_and_prints(baseline):
 
     assert len(re.findall(r"^step \d/4 +reward .* left$", baseline.printed, re.MULTILINE)) == 4
     assert "Finished at step 4" in baseline.printed and len(baseline.printed.splitlines()) < 20
-    assert "INFO" not in baseline.printed and "INFO" in (run / "logs" / "rank_0.log").read_text()
+    log = (run / "logs" / "rank_0.log").read_text()
+    assert "INFO" not in baseline.printed and "INFO" in log
+    assert "Traceback" not in log and "Failed to load weights" not in log
 
 
 def test_flops_are_those_that_torch_counts(baseline):

@@ -9,6 +9,7 @@ from megatron_bridge.blocks import Attention, DeltaNet, Kind, Mamba
 BLOCK_TOKENS = 16  # without recurrent layers; with them, a multiple of this
 STATE_VALUE_BYTES = 4  # the engine keeps recurrent state in float32
 NULL_BLOCKS = 1  # that vLLM keeps for itself
+NEARLY_EQUAL = 1.5  # vLLM makes one group of each kind of layer if their counts are within this factor
 
 
 class Blocks(NamedTuple):
@@ -63,7 +64,7 @@ def gpu_blocks(model: Architecture, tp: int, value_bytes: int, caches_prefixes: 
 
     layer_counts = [len(sizes) for sizes in (per_token, states) if sizes]
     group_size = min(layer_counts)
-    if max(layer_counts) < 1.5 * group_size:
+    if max(layer_counts) < NEARLY_EQUAL * group_size:
         group_size = max(layer_counts)
 
     state_copies = 1

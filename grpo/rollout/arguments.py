@@ -1,11 +1,16 @@
-"""An engine's options -> the arguments of vLLM's `LLM`."""
+"""An engine's options -> the arguments of vLLM's `LLM`, and the environment variables that choose its kernels."""
 
 import os
 from typing import Any
 
+import torch
+
 from grpo.rollout.options import NOT_QUANTIZED, EngineOptions, caches_prefixes
 from megatron_bridge.architecture import Architecture
 from megatron_bridge.blocks import DeltaNet
+from megatron_bridge.kernels import HOPPER, cuda_toolkit
+
+BLACKWELL_MAJOR = 10  # of its compute capability
 
 
 def engine_arguments(model: Architecture, options: EngineOptions, cuda: bool) -> dict[str, Any]:
@@ -39,15 +44,33 @@ def _on_gpu(model: Architecture, options: EngineOptions) -> dict[str, Any]:
         arguments.update(mamba_ssm_cache_dtype="float32")  # as in the trainer's kernels, whatever config.json says
     if options.fp8:
         arguments.update(quantization="fp8_per_block", quantization_config={"ignore": list(NOT_QUANTIZED)})
+        _choose_fp8_kernels()
+    return arguments | _without_missing_flashinfer(model, options)
 
+
+def _choose_fp8_kernels() -> None:
+    if cuda_toolkit() is None:  # both would compile their kernels with it
+        os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")
+        os.environ.setdefault("VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER", "0")
+    if torch.cuda.get_device_capability() == HOPPER:
+        # vLLM would round every weight a second time, for scales that are powers of two. Only Blackwell needs those.
+        os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")
+
+
+def _without_missing_flashinfer(model: Architecture, options: EngineOptions) -> dict[str, Any]:
+    """FlashInfer needs prebuilt kernels or a CUDA toolkit. In four places, vLLM uses it without asking for either."""
     from vllm.utils.flashinfer import has_flashinfer
 
-    # FlashInfer needs prebuilt kernels or a CUDA toolkit. In these three places vLLM uses it without asking.
-    if not has_flashinfer():
-        os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
-        os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
-        if model.sizes(DeltaNet):
-            arguments.update(gdn_prefill_backend="triton")
+    if has_flashinfer():
+        return {}
+    os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    arguments = {}
+    if model.sizes(DeltaNet):
+        arguments["gdn_prefill_backend"] = "triton"
+    major, _ = torch.cuda.get_device_capability()
+    if major == BLACKWELL_MAJOR and "backend" not in options.extra.get("attention_config", {}):
+        arguments["attention_backend"] = "TRITON_ATTN"
     return arguments
 
 

@@ -45,6 +45,8 @@ def prepare_libraries(kernels: Kernels) -> None:
         patch.apply(recurrent.WITHOUT_FLA)
     if not kernels.mamba_ssm:
         patch.apply(recurrent.WITHOUT_MAMBA_SSM)
+    for backend in ("FLASH", "FUSED", "UNFUSED"):
+        os.environ.pop(f"NVTE_{backend}_ATTN", None)  # megatron-core sets these, and refuses to find other values
     if kernels.fla and cuda_toolkit() is None:
         os.environ.setdefault("FLA_TILELANG", "0")  # fla prefers TileLang wherever it imports, and that needs nvcc
 

@@ -1,5 +1,7 @@
 """Transformer Engine's side of the layers. Imported only where it is installed."""
 
+import functools
+import logging
 from typing import Any
 
 import torch
@@ -14,7 +16,11 @@ from megatron_bridge.layers.context import Context
 
 __all__ = ["FusedAttention", "TENorm", "TESpecProvider"]
 
+log = logging.getLogger(__name__)
+
 NO_KERNEL = "No dot product attention backend is available"
+# A refusal of short spans may be about their length. Only a refusal of one this long turns cuDNN off for good.
+LONG_SPAN_TOKENS = 128
 
 
 class FusedAttention(PackedAttention):
@@ -44,7 +50,9 @@ class FusedAttention(PackedAttention):
             except ValueError as error:
                 if NO_KERNEL not in str(error):
                     raise
-                self.has_kernel = False
+                if max(context.batch.span_queries) >= LONG_SPAN_TOKENS:
+                    self.has_kernel = False
+                    _announce_fallback(q.shape[-1])
         return super().attend(q, k, v, context)
 
     def _attend_with_cudnn(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
@@ -58,3 +66,8 @@ class FusedAttention(PackedAttention):
             max_seqlen_kv=max(context.batch.span_keys),
         )
         return output
+
+
+@functools.cache
+def _announce_fallback(head_size: int) -> None:
+    log.info("cuDNN has no attention kernel for heads of %d on this GPU, so torch's is used.", head_size)
