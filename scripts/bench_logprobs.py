@@ -5,6 +5,7 @@ python scripts/bench_logprobs.py [--tokens 2048 --hidden 256 --vocab 248320]
 
 import argparse
 import importlib.util
+import json
 import multiprocessing
 import re
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_bridge.logprobs import token_logprobs
+from megatron_bridge.logprobs import TILE, token_logprobs
 
 
 def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -52,18 +53,46 @@ def measure(name: str, tokens: int, hidden_size: int, vocab: int, repeats: int) 
     return min(times), ((torch.cuda.max_memory_allocated() if cuda else host_bytes("VmHWM")) - before) / 2**30
 
 
+def time_tiles(tiles: list[tuple[int, int]], *sizes: int) -> dict[str, float]:
+    """The seconds of token_logprobs with each tile."""
+    seconds = {}
+    for tokens, rows in tiles:
+        TILE.update(cpu=(tokens, rows), cuda=(tokens, rows))
+        seconds[f"{tokens}x{rows}"], _ = measure("token_logprobs", *sizes)
+    return seconds
+
+
+def tile(text: str) -> tuple[int, int]:
+    tokens, rows = text.split("x")
+    return int(tokens), int(rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default in (("--tokens", 2048), ("--hidden", 256), ("--vocab", 248_320), ("--repeats", 2)):
         parser.add_argument(flag, type=int, default=default)
-    sizes = vars(parser.parse_args()).values()
-    with_liger = torch.cuda.is_available() and importlib.util.find_spec("liger_kernel") is not None
-    results = []
-    for name in ["plain log_softmax", "token_logprobs", *["Liger"] * with_liger]:
+    parser.add_argument("--tiles", type=tile, nargs="+", default=[], metavar="TOKENSxROWS", help="Also time these.")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="Also write the results there.")
+    args = parser.parse_args()
+    sizes = (args.tokens, args.hidden, args.vocab, args.repeats)
+    names = ["plain log_softmax", "token_logprobs"]
+    if torch.cuda.is_available() and importlib.util.find_spec("liger_kernel") is not None:
+        names.append("Liger")
+
+    results = {}
+    for name in names:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # so that each has its own peak
-            results.append(process.submit(measure, name, *sizes).result())
-        (seconds, gib), (plain_seconds, plain_gib) = results[-1], results[0]
-        print(f"{name:18} {seconds:7.3f} s ({seconds / plain_seconds:.2f})  +{gib:.2f} GiB ({gib / plain_gib:.3f})")
+            seconds, gib = process.submit(measure, name, *sizes).result()
+        results[name] = {"seconds": seconds, "added_gib": gib}
+        time_ratio = seconds / results[names[0]]["seconds"]
+        memory_ratio = gib / results[names[0]]["added_gib"]
+        print(f"{name:18} {seconds:7.3f} s ({time_ratio:.2f})  +{gib:.2f} GiB ({memory_ratio:.3f})")
+
+    results["seconds_by_tile"] = time_tiles(args.tiles, *sizes)
+    for shape, seconds in results["seconds_by_tile"].items():
+        print(f"tile {shape:13} {seconds:7.3f} s")
+    if args.json:
+        args.json.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ No sample is skipped. transformers gets one group at a time, padded. Both use bf
 
 import argparse
 import itertools
+import json
 import multiprocessing
 import resource
 import time
@@ -85,11 +86,16 @@ def main() -> None:
     parser.add_argument("--rollouts", type=Path, required=True, help="A file of a run's rollouts/, or generate.py's.")
     parser.add_argument("--micro-batch-tokens", type=int)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="Also write the results there.")
     args = parser.parse_args()
+    results = {}
     for name in PASSES:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # so that each has its own peak
             seconds, gib, logprob = process.submit(measure, name, args).result()
         print(f"{name:13} {seconds:7.3f} s  peak {gib:.2f} GiB  mean log-prob {logprob:.5f}")
+        results[name] = {"seconds": seconds, "peak_gib": gib, "mean_logprob": logprob}
+    if args.json:
+        args.json.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

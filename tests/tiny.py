@@ -92,8 +92,9 @@ def load(folder, dtype=torch.float32):
     return model_class(hf.AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=dtype)
 
 
-def write_tokenizer(folder, template=TEMPLATE):
-    core = Tokenizer(models.BPE({token: i for i, token in enumerate(TOKENS)}, [], unk_token="<unk>"))
+def write_tokenizer(folder, template=TEMPLATE, more_tokens=()):
+    ids = {token: i for i, token in enumerate([*TOKENS, *more_tokens])}
+    core = Tokenizer(models.BPE(ids, [], unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex("[\\s\\S]"), "isolated")
     core.decoder = decoders.Fuse()
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])

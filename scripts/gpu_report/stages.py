@@ -1,0 +1,149 @@
+"""What the report runs. Each stage returns its status and its figures."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from grpo.planner.plan import GIB, Hardware
+from megatron_bridge.kernels import Kernels
+
+from .programs import Programs
+from .results import Results, last_lines, metric, outcomes_of_tests, training_results, training_status
+
+# In the order in which they run, so that a time limit cuts off those that tell us least for their time.
+NAMES = ("dense", "trainer_tests", "moe", "logprobs", "train_pass", "demo", "engine_tests")
+FETCH_SECONDS = 90
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """The flags of each program."""
+
+    models: str
+    demo: str
+    training: str
+    logprobs: str
+    trainer_tests: str  # pytest's -k, here and below
+    engine_tests: str
+
+
+FULL = Sizes(
+    models="",
+    demo="",
+    training="--steps 4 --prompts-per-step 16 --group-size 8 --max-new-tokens 256",
+    logprobs="--tokens 4096 --hidden 2048 --repeats 4 --tiles 2048x8192 4096x4096 4096x8192 4096x16384 4096x32768",
+    trainer_tests="not with_vllm",
+    engine_tests="with_vllm",
+)
+QUICK = Sizes(
+    models="--tiny",
+    demo="--steps 1 --eval-rows 2 --prompts-per-step 1 --group-size 2 --max-new-tokens 2",
+    training="--steps 2 --prompts-per-step 2 --group-size 2 --max-new-tokens 4",
+    logprobs="--tokens 16 --hidden 64 --vocab 512 --repeats 1 --tiles 8x256",
+    trainer_tests="test_kernels",
+    engine_tests="with_vllm and dense",
+)
+
+
+class Stages:
+    def __init__(self, programs: Programs, sizes: Sizes) -> None:
+        self.programs = programs
+        self.sizes = sizes
+        self.folder = programs.folder
+        self.engine_flags: list[str] = []  # that the training runs have turned out to need
+        self.dense_run: Path | None = None
+
+    def fetch_the_demo(self) -> Results:
+        return self.programs.run("fetch", "train.py", "--recipe", "demo", "--prefetch", most_seconds=FETCH_SECONDS)
+
+    def demo(self) -> Results:
+        results = self._train("demo", "--recipe", "demo", *self.sizes.demo.split())
+        return results | {"held_out_reward": metric(self.folder / results["run"], "eval/reward")}
+
+    def dense(self) -> Results:
+        results = self._train_random_model("dense")
+        self.dense_run = self.folder / results.get("run", "dense")
+        return results
+
+    def moe(self) -> Results:
+        return self._train_random_model("moe")
+
+    def logprobs(self) -> Results:
+        return self._benchmark("logprobs", "scripts/bench_logprobs.py", *self.sizes.logprobs.split())
+
+    def train_pass(self) -> Results:
+        rollouts = (self.dense_run or self.folder) / "rollouts/step_000001.jsonl"
+        if not rollouts.exists():
+            return {"status": "not run: the stage `dense` left no rollouts"}
+        flags = ["--model", self.folder / "models/dense", "--rollouts", rollouts, "--repeats", 2]
+        results = self._benchmark("train_pass", "scripts/bench_train.py", *flags)
+        if results["status"] == "passed":
+            ours = results["ours"]["mean_logprob"]
+            theirs = results["transformers"]["mean_logprob"]
+            if not math.isclose(ours, theirs, rel_tol=0.01):
+                results["status"] = "failed: our log-probs are not those of transformers"
+        return results
+
+    def trainer_tests(self) -> Results:
+        return self._tests("trainer_tests", self.sizes.trainer_tests)
+
+    def engine_tests(self) -> Results:
+        return self._tests("engine_tests", self.sizes.engine_tests)
+
+    def _train_random_model(self, name: str) -> Results:
+        model = self.folder / "models" / name
+        if not model.exists():
+            written = self.programs.run("models", "tests/random_models.py", model.parent, *self.sizes.models.split())
+            if written["status"] != "passed":
+                return written
+        flags = ["--model", model, *self.sizes.training.split()]
+        flags += ["--data", "builtin:arithmetic", "--reward", "tests/user_rewards.py:letters"]
+        flags += ["--max-prompt-tokens", 64, "--no-skip-zero-advantages", "--eval-every", 0, "--save-every", 0]
+        return self._train(name, *flags)
+
+    def _train(self, name: str, *flags: object) -> Results:
+        """With a GPU's defaults: bfloat16, sleep, offloading and CUDA graphs. If that fails, again without the last."""
+        results = self._train_once(name, *flags)
+        if results["status"].startswith("failed") and not self.engine_flags:
+            self.engine_flags = ["--vllm-args", "{enforce_eager: true}"]
+            results = self._train_once(f"{name}_eager", *flags) | {"with_graphs": results}
+            if results["status"] == "passed":
+                results["status"] = "failed with CUDA graphs, and passed without"
+            else:
+                self.engine_flags = []
+        return results
+
+    def _train_once(self, name: str, *flags: object) -> Results:
+        run = self.folder / name
+        results = self.programs.run(name, "train.py", *flags, *self.engine_flags, "--output", run)
+        results |= {"run": name, "eager": bool(self.engine_flags)}
+        results |= training_results(run)
+        libraries_log = run / "logs/rank_0.log"
+        if results["status"] == "passed":
+            results["status"] = training_status(run)
+            (planned_peak,) = re.findall(r"([\d.]+) planned", self.programs.log_of(name).read_text())
+            results["planned_peak_gib"] = float(planned_peak)
+            gpu_memory = torch.cuda.get_device_properties(0).total_memory
+            results["reserve_gib"] = Hardware(1, gpu_memory, Kernels(cuda=True)).reserve / GIB
+        elif libraries_log.exists():
+            results["libraries_log"] = last_lines(libraries_log)
+        return results
+
+    def _benchmark(self, name: str, *command: object) -> Results:
+        file = self.folder / f"{name}.json"
+        results = self.programs.run(name, *command, "--json", file)
+        if results["status"] == "passed":
+            results |= json.loads(file.read_text())
+        return results
+
+    def _tests(self, name: str, selection: str) -> Results:
+        file = self.folder / f"{name}.xml"
+        flags = ["-v", "--tb=line", "-k", selection, f"--junitxml={file}"]
+        results = self.programs.run(name, "-m", "pytest", "tests/test_gpu.py", *flags)
+        if file.exists():
+            results |= outcomes_of_tests(file)
+        return results

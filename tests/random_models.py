@@ -1,0 +1,46 @@
+"""Write the random models that `make gpu-report` trains: python tests/random_models.py FOLDER [--tiny]"""
+
+import argparse
+from pathlib import Path
+
+import torch
+import transformers as hf
+
+import tiny
+
+QWEN3_0_6B = dict(
+    vocab_size=151936,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_hidden_layers=28,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    head_dim=128,
+    tie_word_embeddings=True,
+    bos_token_id=0,
+    eos_token_id=1,
+)
+SMALL_MOE = QWEN3_0_6B | dict(num_hidden_layers=4, num_experts=32, num_experts_per_tok=8, moe_intermediate_size=768)
+
+
+def write(folder, config):
+    """Its tokenizer fills the vocabulary, since ids that it lacked would be left out of the softmax."""
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    fillers = [f"{'wW'[number % 2]}{number}" for number in range(config.vocab_size - tiny.VOCAB)]
+    tiny.write_tokenizer(folder, more_tokens=fillers)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--tiny", action="store_true", help="The tests' sizes.")
+    args = parser.parse_args()
+    if args.tiny:
+        tiny.write(args.folder / "dense", "qwen3", torch.bfloat16, head_dim=64)
+        tiny.write(args.folder / "moe", "qwen3_moe", torch.bfloat16, head_dim=64)
+    else:
+        write(args.folder / "dense", hf.Qwen3Config(**QWEN3_0_6B))
+        write(args.folder / "moe", hf.Qwen3MoeConfig(**SMALL_MOE))
