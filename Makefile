@@ -1,11 +1,15 @@
 BIN := .venv/bin
 
-.PHONY: setup demo lint lint-scripts format test test-slow test-gpu bench check-gpu-install
+.PHONY: setup setup-emulated demo lint lint-scripts format test test-emulated test-slow test-gpu gpu-report
+.PHONY: bench check-gpu-install
 
 setup:
 	@scripts/setup.sh
 	@test -x $(BIN)/grpo-check -a $(BIN)/grpo-check -nt pyproject.toml || \
 		$(BIN)/uv pip install --quiet --python .venv --no-deps --no-build-isolation --reinstall --editable .
+
+setup-emulated: setup
+	@scripts/setup_emulated.sh
 
 demo: setup
 	$(BIN)/python train.py --recipe demo
@@ -26,14 +30,21 @@ format: setup
 	$(BIN)/ruff check --fix .
 
 test: setup
-	$(BIN)/pytest -m "not slow and not gpu and not te"
+	$(BIN)/pytest -m "not slow and not emulated and not gpu and not te"
 
-test-slow: setup
+# Needs a C compiler.
+test-emulated: setup-emulated
+	$(BIN)/pytest -m "emulated and not slow"
+
+test-slow: setup-emulated
 	$(BIN)/pytest -m slow
 
 # PYTHON=python runs these in an environment of your own, such as the Docker image's.
 test-gpu: $(if $(PYTHON),,setup)
 	$(or $(PYTHON),$(BIN)/python) -m pytest -m gpu -rs tests/test_gpu.py
+
+gpu-report: $(if $(PYTHON),,setup)
+	$(or $(PYTHON),$(BIN)/python) -m scripts.gpu_report $(ARGS)
 
 # TRL is installed for this alone. Its own dependencies are among the pins already.
 bench: setup

@@ -6,8 +6,10 @@ With GPU_TESTS_ON_CPU=1 the same tests run on a CPU, which checks the tests them
 import dataclasses
 import importlib.util
 import os
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -29,13 +31,56 @@ def needs(module):
     return pytest.mark.skipif(importlib.util.find_spec(module) is None, reason=f"needs {module}")
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
-def test_token_logprobs(dtype, tolerance):
-    hidden, weight, targets = test_logprobs.inputs(300, 20_000, 19_990, dtype, DEVICE)
-    ours = token_logprobs_and_entropy(hidden, weight, targets, temperature=0.7, vocab_size=19_990)
-    theirs = test_logprobs.plain(hidden, weight, targets, 0.7, 19_990)
-    gradients = (test_logprobs.with_gradients(outputs, hidden, weight) for outputs in (ours, theirs))
-    test_logprobs.assert_close(*gradients, tolerance)
+def compare_logprobs():
+    for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 1e-2)):
+        hidden, weight, targets = test_logprobs.inputs(300, 20_000, 19_990, dtype, DEVICE)
+        ours = token_logprobs_and_entropy(hidden, weight, targets, temperature=0.7, vocab_size=19_990)
+        theirs = test_logprobs.plain(hidden, weight, targets, 0.7, 19_990)
+        gradients = (test_logprobs.with_gradients(outputs, hidden, weight) for outputs in (ours, theirs))
+        test_logprobs.assert_close(*gradients, tolerance)
+
+
+def compare_rotations():
+    """With transformers' own, on queries that are a slice of a wider tensor; whole heads, and a part of each."""
+    from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb
+
+    from megatron_bridge.layers.attention import _rotate
+
+    for head_size, rotated in ((128, 128), (256, 64), (80, 80)):
+        wide = torch.randn(37, 3, 2 * head_size, device=DEVICE, requires_grad=True)
+        x = wide[..., :head_size]
+        angles = 6 * torch.rand(37, 1, rotated // 2, device=DEVICE)
+        both_halves = angles[:, 0].repeat(1, 2)
+        ours = _rotate(x, angles.cos(), angles.sin())
+        theirs, _ = apply_rotary_pos_emb(x, x, both_halves.cos(), both_halves.sin())
+        weights = torch.randn_like(x)
+        test_logprobs.assert_close(*([y, *torch.autograd.grad(y, wide, weights)] for y in (ours, theirs)))
+
+
+def compare_attention():
+    """One call for all spans against a mask written out, where completions see a shared prompt."""
+    from megatron_bridge import packing
+    from megatron_bridge.layers.attention import PackedAttention
+    from megatron_bridge.layers.context import context_of
+
+    samples = [packing.Sample(np.arange(9), np.arange(start, start + length)) for start, length in ((0, 7), (9, 30))]
+    batch = packing.pack(samples, [packing.Segment((0, 1), 44)])
+    visible = torch.ones(44, 44, dtype=torch.bool, device=DEVICE).tril()
+    visible[15:, 9:15] = False
+    attention = PackedAttention(None, 0.1, SimpleNamespace(cp=SimpleNamespace(size=lambda: 1)))
+    inputs = [torch.randn(44, heads, 64, device=DEVICE).bfloat16().requires_grad_() for heads in (4, 2, 2)]
+    ours = attention(*inputs, None, context_of(batch, None, torch.device(DEVICE), torch.bfloat16))
+
+    query, key, value = (x.double().repeat_interleave(4 // x.shape[1], 1).transpose(0, 1) for x in inputs)
+    scores = (0.1 * query @ key.mT).masked_fill(~visible, -torch.inf)
+    theirs = (scores.softmax(-1) @ value).transpose(0, 1).flatten(1).bfloat16()
+    weights = torch.randn_like(theirs)
+    test_logprobs.assert_close(*([y, *torch.autograd.grad(y, inputs, weights)] for y in (ours, theirs)), 1e-2)
+
+
+@pytest.mark.parametrize("compare", [compare_logprobs, compare_rotations, compare_attention])
+def test_kernels(compare):
+    compare()
 
 
 def check_in_bfloat16(folders, replay):
@@ -57,10 +102,10 @@ def check_in_bfloat16(folders, replay):
     return results
 
 
-def test_bfloat16_gradients_are_as_close_as_transformers_own(models, tmp_path):
+def check_bfloat16_gradients(models, tmp_path, families):
     """bfloat16 flips routes and rounds everywhere, so the yardstick is transformers in bfloat16 on the same device."""
     replay = runs.write_replay(tmp_path / "replay", 1) / "step_000001.jsonl"
-    folders = {family: models(family, dtype=torch.bfloat16) for family in tiny.FAMILIES}
+    folders = {family: models(family, dtype=torch.bfloat16) for family in families}
     for family, ours in on_ranks(1, check_in_bfloat16, folders, replay)[0].items():
         theirs = []
         for dtype in (torch.float32, torch.bfloat16):
@@ -71,6 +116,10 @@ def test_bfloat16_gradients_are_as_close_as_transformers_own(models, tmp_path):
         our_error = sum((view - exact[box.tensor][box.slices]).square().sum() for box, view in ours.items()).sqrt()
         their_error = sum((rounded[name] - exact[name]).square().sum() for name in exact).sqrt()
         assert our_error < 3 * their_error, family
+
+
+def test_bfloat16_gradients_are_as_close_as_transformers_own(models, tmp_path):
+    check_bfloat16_gradients(models, tmp_path, tiny.FAMILIES)
 
 
 def test_checkpoints(models, tmp_path):
@@ -136,11 +185,28 @@ def test_ipc_between_two_processes():
     on_ranks(2, read_each_others_halves)
 
 
+WIDE = dict(hidden_size=256, moe_intermediate_size=128, head_dim=64)  # FP8 scales blocks of 128 columns
+ENDS_EARLY = dict(head_dim=64, eos_token_id=tiny.MANY_END_TOKENS)
+
+
 @needs("vllm")
-@pytest.mark.parametrize(("family", "extra"), [("qwen3", {}), ("qwen3_moe", dict(router_replay=True))])
-def test_taking_turns_with_vllm(models, tmp_path, family, extra):
-    runs.train(model=models(family, head_dim=64), output=tmp_path, steps=4, offload=True, **extra)
-    assert max(runs.metrics(tmp_path, "train/token_mult_prob_error")) < 1.05
+@pytest.mark.parametrize(
+    ("family", "sizes", "settings", "limit"),
+    [
+        pytest.param("qwen3_moe", ENDS_EARLY, dict(router_replay=True, max_new_tokens=60), 1.05, id="end-tokens"),
+        pytest.param("qwen3_5", {}, {}, 1.15, id="delta-net"),
+        pytest.param("nemotron_h", {}, {}, 1.05, id="mamba"),
+        pytest.param("qwen3_moe", WIDE, dict(rollout_fp8=True), 1.25, id="fp8"),
+        pytest.param("qwen3", dict(head_dim=64), {}, 1.05, id="dense"),
+    ],
+)
+def test_taking_turns_with_vllm(models, tmp_path, family, sizes, settings, limit):
+    if DEVICE == "cpu" and "rollout_fp8" in settings:
+        pytest.skip("needs a GPU")
+    runs.train(model=models(family, **sizes), output=tmp_path, steps=4, offload=True, **settings)
+    assert all(value < limit for value in runs.metrics(tmp_path, "train/token_mult_prob_error"))
+    if "eos_token_id" in sizes:
+        assert {record["finish_reason"] for record in runs.rollouts(tmp_path, 1)} == {"stop"}
 
 
 @needs("transformer_engine")

@@ -71,6 +71,7 @@ def files(models, tmp_path_factory):
         ("--vllm-args {{enforce_eagr:}}", "Did you mean enforce_eager?"),
         ("--megatron-args {{moe_token_dispacher_type:}}", "Did you mean moe_token_dispatcher_type?"),
         ("--megatron-args {{hidden_size:}}", "can't set hidden_size"),
+        ('--megatron-args {{"moe_token_dispatcher_type":"flex"}}', "needs DeepEP, and that is not installed"),
     ],
 )
 def test_mistake(files, tmp_path, arguments, message):
@@ -126,11 +127,12 @@ def test_preview_shows_the_prompt_and_writes_nothing(files, tmp_path):
 
 def test_the_docs_name_only_flags_that_exist():
     helps = "".join(runs.start(name, ["--help"]).finish().output for name in ("train", "generate", "export", "check"))
-    scripts = "".join(file.read_text() for file in (ROOT / "scripts").glob("*.*"))
+    scripts = "".join(file.read_text() for file in (ROOT / "scripts").rglob("*.*") if file.suffix in (".py", ".sh"))
     others = (
         "--nproc-per-node --nnodes --no-python --max-restarts --gpus --ipc --user --time --signal --partition --logdir "
     )
     others += "--no-deps --require-hashes --upgrade --build-arg --rm --account --rdzv-backend --rdzv-endpoint"
+    others += " --junitxml --torch-only"
     known = set(re.findall(r"--[a-z][a-z0-9-]+", helps + scripts + others))
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", page.read_text())) - known == set(), page

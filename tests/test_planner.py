@@ -140,15 +140,18 @@ class Live(LiveTensors):
         super().forget(key, size - self.emptied.pop(key, 0))
 
 
-def measure(cases, counter=Live):
-    """Every tensor is counted, from before the model is built until after an update."""
+def measure(cases, counter=Live, twice=False):
+    """Every tensor is counted, from before the model is built until after an update.
+
+    With `twice`, only a second run of each case counts, so that the libraries' workspaces don't.
+    """
     from megatron_bridge.optimizer import Optimizer
     from megatron_bridge.policy import Distribution, Policy
     from megatron_bridge.world import World
 
     world, results = World.join(), {}
-    for case, folder in cases.items():
-        source = Source.open(str(folder))
+    for case in [case for case in cases for _ in range(2 if twice else 1)]:
+        source = Source.open(str(cases[case]))
         options, samples = case.work(source.architecture)
         with counter() as live:
             policy = Policy(source, world, case.layout, options)
@@ -158,14 +161,15 @@ def measure(cases, counter=Live):
             policy.backward(samples, lambda scores: ((scores.logprobs + scores.entropy).sum(), {}), Distribution())
             optimizer.step(1e-3)
         results[case] = Measured(policy.place.pp, sum(p.numel() for p in policy.model.parameters()), live.peak)
+        del policy, optimizer
     return results
 
 
-def planned(case, folder):
+def planned(case, folder, kernels=None):
     model = Source.open(str(folder)).architecture
     options, samples = case.work(model)
     batch = batch_of(samples, options, case.layout, case.skew)
-    return Trainer(model, options, Kernels()).stages(case.layout, case.recompute, batch)
+    return Trainer(model, options, kernels or Kernels()).stages(case.layout, case.recompute, batch)
 
 
 QUICK = [

@@ -8,6 +8,7 @@ import torch
 
 import reference
 import runs
+import test_warmup
 import tiny
 from megatron_bridge.checkpoint.load import Reader
 
@@ -29,6 +30,7 @@ def record_what_runs():
     """On a rank: say which of vLLM's classes the engine is made of, and whether megatron-core was adapted."""
     from grpo.rollout.engine import Engine
 
+    test_warmup.watch_the_warm_up()
     sleep = Engine.sleep
 
     def sleep_and_tell(engine):
@@ -53,23 +55,37 @@ def gradient_error(run, step, model):
     expected = reference.gradients(model)
     saved = Reader(run / "checkpoints" / f"step_{step:06}")
     names = [key.removeprefix("exp_avg.") for key in saved.tensors if key.startswith("exp_avg.")]
-    errors = [(saved.whole("exp_avg", name) - expected[name]).norm() / expected[name].norm() for name in names]
+    errors = []
+    for name in names:
+        size = expected[name].norm().clamp(min=1e-30)  # an expert that got no token must have no gradient at all
+        errors.append((saved.whole("exp_avg", name) - expected[name]).norm() / size)
     return torch.stack(errors).max().item()
 
 
-def check_loop(source, run, ranks=1, mismatch=1.001, before=record_what_runs, **settings):
-    """Two steps, and a third after a resume. Returns the worst gradient error."""
-    settings = SETTINGS | settings | dict(model=source, output=run, before=before)
-    runs.train(ranks, steps=2, **settings)
-    after_two_steps = tiny.load(run / "hf")
-    assert "Resuming after step 2" in runs.train(ranks, steps=3, **settings)
+def check_mismatch(run, limit):
+    values = runs.metrics(run, MISMATCH)
+    assert all(value is not None and value < limit for value in values), f"a mismatch above {limit}: {values}"
 
-    assert all(value < mismatch for value in runs.metrics(run, MISMATCH)), runs.metrics(run, MISMATCH)
+
+def run_two_steps(source, run, ranks=1, mismatch=1.001, **settings):
+    runs.train(ranks, model=source, output=run, steps=2, **SETTINGS | settings)
+    check_mismatch(run, mismatch)
+
+
+def check_loop(source, run, ranks=1, mismatch=1.001, **settings):
+    """Two steps, and a third after a resume. Returns the worst gradient error."""
+    settings = SETTINGS | settings | dict(before=record_what_runs)
+    run_two_steps(source, run, ranks, mismatch, **settings)
+    after_two_steps = tiny.load(run / "hf")
+    assert "Resuming after step 2" in runs.train(ranks, model=source, output=run, steps=3, **settings)
+    check_mismatch(run, mismatch)
+
     errors = [gradient_error(run, 1, tiny.load(source)), gradient_error(run, 3, after_two_steps)]
     assert all(error < TOLERANCE for error in errors), errors
 
     log = (run / "logs" / "rank_0.log").read_text()
     # Each start sleeps once when it is built, once in the warm-up, once in each step, and once before the export.
     assert log.count("asleep: vllm.v1.worker.gpu.model_runner AsyncScheduler adapted=False") == 5 + 4
+    assert log.count("The warm-up changed nothing") == 2
     assert "Failed to load weights" not in log and "Traceback" not in log
     return max(errors)

@@ -147,7 +147,7 @@ class Started(NamedTuple):
     cached_sequences: float  # of full length, as vLLM counts them
     running_sequences: int
     quantized: set  # the last part of the name of each such layer
-    sync_seconds: float  # of CPU time, the better of two
+    sync_seconds: float  # of CPU time, the best of three
     resting_bytes: int  # that the trainer holds between steps
     generating_bytes: int  # in use on the device in the engine's turn
 
@@ -194,7 +194,7 @@ def start(recipe, ranks, folder, changes):
         seconds.append(time.process_time() - started)
 
     engine.load_weights = timed
-    for _ in range(2):
+    for _ in range(3):
         turns.to_trainer()
         turns.to_engine()
 

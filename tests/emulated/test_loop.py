@@ -60,11 +60,9 @@ def test_routes_are_replayed_at_rollout_tp_2_when_completions_end_early(models, 
     ],
 )
 def test_other_features_in_bfloat16(models, tmp_path, family, settings):
-    settings = loop.SETTINGS | dict(dtype="bfloat16", eval_rows=2) | settings
-    runs.train(model=models(family), output=tmp_path, steps=2, **settings)
-    assert all(0 < norm < 100 for norm in runs.metrics(tmp_path, "train/grad_norm"))
     limit = 1.6 if "top_k" in settings else 1.05  # the trainer's softmax is over all tokens
-    assert all(value < limit for value in runs.metrics(tmp_path, loop.MISMATCH))
+    loop.run_two_steps(models(family), tmp_path, mismatch=limit, dtype="bfloat16", eval_rows=2, **settings)
+    assert all(0 < norm < 100 for norm in runs.metrics(tmp_path, "train/grad_norm"))
     if "kl_coef" in settings:
         first, second = runs.metrics(tmp_path, "train/kl")
         assert first < 1e-6 < second

@@ -35,6 +35,13 @@ def relu_squared(out, x):
     out.copy_(x.float().relu().square())
 
 
+def vocab_parallel_embedding(out, ids, weight, start, stop, _padding, added_start, added_stop):
+    assert added_start == added_stop
+    held = (ids >= start) & (ids < stop)
+    out.zero_()
+    out[held] = weight[ids[held].long() - start]
+
+
 def reshape_and_cache_flash(key, value, key_cache, value_cache, slots, cache_dtype, _key_scale, _value_scale):
     assert cache_dtype == "auto"
     real = slots >= 0
@@ -76,7 +83,7 @@ def get_cuda_view_from_cpu_tensor(tensor):
 
 
 OPERATORS = {
-    "_C": (rms_norm, fused_add_rms_norm, rotary_embedding, silu_and_mul, relu_squared),
+    "_C": (rms_norm, fused_add_rms_norm, rotary_embedding, silu_and_mul, relu_squared, vocab_parallel_embedding),
     "_C_cache_ops": (reshape_and_cache_flash,),
     "_moe_C": (topk_softmax, moe_align_block_size, moe_sum),
 }
@@ -117,11 +124,9 @@ triton_reshape_and_cache_flash = kernel(reshape_and_cache_flash)
 
 
 @kernel
-def invoke_fused_moe_triton_kernel(
-    x, weights, out, _x_scale, weight_scale, routing, rows, block_experts, total, *rest, **_
-):
+def invoke_fused_moe_triton_kernel(x, weights, out, _x_scale, weight_scale, routing, rows, *rest, **_):
     """`out` is [tokens, top k, columns]. Without `rows`, `block_experts` has the expert of each of its rows."""
-    weighted, top_k, config = rest[:3]
+    block_experts, total, weighted, top_k, config = rest[:5]
     assert weight_scale is None and x.dtype == weights.dtype
     out = out.view(-1, out.shape[-1])
     experts = block_experts

@@ -44,14 +44,14 @@ def causal_conv1d_update(x, states, weight, bias, _activation, conv_state_indice
 
 
 @kernel
-def mamba_chunk_scan_combined_varlen(x, step, a, b, c, *, cu_seqlens, out, dt_bias, initial_states, **options):
+def mamba_chunk_scan_combined_varlen(x, dt, A, B, C, *, cu_seqlens, out, dt_bias, initial_states, **options):  # noqa: N803
     assert not options.get("return_intermediate_states")
-    step = functional.softplus(step.float() + dt_bias)
+    step = functional.softplus(dt.float() + dt_bias)
     states = []
     for number, (start, stop) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
         rows = slice(start, stop)
         state = None if initial_states is None else initial_states[number]
-        out[rows], state = recurrences.mamba_scan(x[rows], step[rows], a, b[rows], c[rows], options["D"], state)
+        out[rows], state = recurrences.mamba_scan(x[rows], step[rows], A, B[rows], C[rows], options["D"], state)
         states.append(state)
     return torch.stack(states).to(options["state_dtype"])
 

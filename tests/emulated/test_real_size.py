@@ -1,0 +1,59 @@
+"""Every GPU recipe starts at its real size. Tensors have no values here, and the other ranks are fake."""
+
+import pytest
+
+from emulated import real_size
+from emulated.setups import HOLLOW
+from grpo.flags import RECIPES
+from ranks import on_ranks
+
+pytestmark = HOLLOW
+
+RANKS = {
+    "qwen3-0.6b": 1,
+    "mistral-nemo-12b": 8,
+    "nemotron-nano-12b-v2": 8,
+    "qwen3.5-35b-a3b": 16,
+    "qwen3-30b-a3b": 32,
+    "qwen2.5-32b": 256,
+}
+
+
+def start(recipe, folder, **changes):
+    (started,) = on_ranks(1, real_size.start, recipe, RANKS[recipe], folder, changes)
+    plan = started.plan
+    assert started.engine_parameters > 100 and started.unwritten == []
+    assert started.cache_blocks == plan.cache_blocks
+    assert started.running_sequences == plan.running_sequences <= started.cache_blocks
+    assert min(int(started.cached_sequences), started.running_sequences) - plan.cached_sequences in (0, 1)
+    return started
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.keys() - {"demo"}))
+def test_the_recipe_starts_as_planned(recipe, tmp_path, record_property):
+    started = start(recipe, tmp_path)
+    training = started.plan.phases["train"]
+    generating = started.plan.phases["generate"]
+    resting = training["parameters"] + training["gradients"] + training["optimizer"]
+    awake = generating["engine_weights"] + generating["cache"] + generating.get("staging", 0)
+    record_property("resting", started.resting_bytes / resting - 1)
+    record_property("generating", started.generating_bytes / awake - 1)
+    record_property("sync_seconds", started.sync_seconds)
+    assert started.resting_bytes == pytest.approx(resting, rel=0.01)
+    assert awake <= started.generating_bytes < awake + generating["activations"]
+
+
+@pytest.mark.slow  # a timing, which wants an idle machine
+def test_a_large_moe_syncs_with_little_python(tmp_path, record_property):
+    seconds = start("qwen3-30b-a3b", tmp_path).sync_seconds
+    record_property("sync_seconds", seconds)
+    assert seconds < 1.5
+
+
+def test_fp8_rollouts_leave_routers_and_gates_alone(tmp_path):
+    """With replayed routes too, at rollout TP 2, and with more samples than the cache has room to start."""
+    settings = dict(rollout_fp8=True, router_replay=True, prompts_per_step=1024)
+    started = start("qwen3.5-35b-a3b", tmp_path, **settings)
+    attention = {"qkv_proj", "o_proj", "in_proj_qkvz", "out_proj"}
+    assert started.quantized == attention | {"routed_experts", "gate_up_proj", "down_proj"}
+    assert 256 < started.running_sequences < 1024
