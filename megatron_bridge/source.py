@@ -55,9 +55,11 @@ class Source:
         return replace(self, config=config, architecture=architecture_of(Config(config, frozenset(self.stored))))
 
     def transformers_config(self) -> Any:
-        from transformers import AutoConfig
+        from transformers import AutoConfig, PreTrainedConfig
 
-        return AutoConfig.for_model(**copy.deepcopy(self.config))
+        # transformers saves an infinity as {"__float__": "Infinity"}, and decodes it only as it reads a file itself.
+        values = PreTrainedConfig._decode_special_floats(copy.deepcopy(self.config))
+        return AutoConfig.for_model(**values)
 
     def _check_tensors(self) -> None:
         advice = "The weights don't match config.json: download or save the model again."

@@ -1,8 +1,10 @@
 """Hold a policy against transformers. This is for checks only: transformers never trains."""
 
+import contextlib
 import math
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,7 +16,23 @@ from megatron_bridge.table import Shape
 from megatron_bridge.weights.parts import Parts
 from megatron_bridge.world import World
 
+GPU_KERNELS = ("fla", "causal_conv1d", "mamba_ssm")
 
+
+@contextlib.contextmanager
+def without_gpu_kernels() -> Iterator[None]:
+    """As it imports a model, transformers takes these libraries' kernels if it finds them, even to run on a CPU."""
+    imported = {name: sys.modules[name] for name in GPU_KERNELS if name in sys.modules}
+    sys.modules.update(dict.fromkeys(GPU_KERNELS, None))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in GPU_KERNELS:
+            del sys.modules[name]
+        sys.modules.update(imported)
+
+
+@without_gpu_kernels()
 def reference(source: Source, samples: Sequence[Sample], weights: Sequence[float]) -> tuple[Tensor, dict[str, Tensor]]:
     """The log-probs, and the gradient of their weighted sum by the checkpoint's names: in float32, on the CPU."""
     import transformers

@@ -18,6 +18,7 @@ import runs
 import test_logprobs
 import tiny
 from megatron_bridge.logprobs import token_logprobs_and_entropy
+from megatron_bridge.verify import without_gpu_kernels
 from ranks import on_ranks
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -25,6 +26,13 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(DEVICE == "cpu" and not os.environ.get("GPU_TESTS_ON_CPU"), reason="needs a GPU"),
 ]
+
+
+@pytest.fixture(autouse=True)
+def plain_reference():
+    """transformers, in this process, would take the very kernels that it is to check. The ranks still find them."""
+    with without_gpu_kernels():
+        yield
 
 
 def needs(module):

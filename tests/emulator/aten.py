@@ -47,6 +47,7 @@ def _widening(softmax):
 # Kernels, or uses of them, that only CUDA has.
 STAND_INS = {
     aten.mm.dtype: _product_in,
+    aten.histc.default: lambda x, *args: torch.histc(x.double(), *args).to(x.dtype),
     aten._softmax.default: _widening(aten._softmax.default),
     aten._log_softmax.default: _widening(aten._log_softmax.default),
     aten._flash_attention_forward.default: attention.flash_forward,
