@@ -56,4 +56,4 @@ GPU_VENV ?= .venv-gpu
 check-gpu-install:
 	scripts/install_gpu.sh $(GPU_VENV)
 	PYTHONPATH=. $(GPU_VENV)/bin/python scripts/check_imports.py
-	$(GPU_VENV)/bin/python -m pytest -m te tests/test_transformer_engine.py
+	$(GPU_VENV)/bin/python -m pytest -m te tests/test_megatron_bridge/modules/test_transformer_engine.py

@@ -1,6 +1,6 @@
 """See `python generate.py --help`."""
 
-from grpo.commands.generate import main
+from grpo.cli.generate import main
 
 if __name__ == "__main__":
     main()

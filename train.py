@@ -1,6 +1,6 @@
 """See `python train.py --help`."""
 
-from grpo.commands.train import main
+from grpo.cli.train import main
 
 if __name__ == "__main__":
     main()

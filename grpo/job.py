@@ -2,179 +2,181 @@
 
 import contextlib
 import logging
-import re
 import time
 from dataclasses import replace
-from datetime import datetime, timedelta
-from pathlib import Path
-from typing import Any
+from datetime import timedelta
 
-from grpo import loop
-from grpo.config import SECTION_OF, Settings
-from grpo.data.feed import Feed
-from grpo.flags import flag
-from grpo.launch import Launch, Task
+from grpo.data.loader import DataLoader
+from grpo.launch import Task, TrainingLaunch
+from grpo.loop import TrainingLoop
 from grpo.planner.admit import explaining_out_of_memory
-from grpo.planner.plan import GIB, Plan
 from grpo.rewards.pool import RewardPool
-from grpo.rollout.actor import Actor, Replaying, Sampling
-from grpo.rollout.engine import Engine
+from grpo.rollout.generator import ReplayGenerator, RolloutGenerator, SamplingGenerator
 from grpo.rollout.sampler import Sampler
-from grpo.rollout.sizing import engine_options
-from grpo.rollout.turns import Turns
-from grpo.run import checkpoints as saved
-from grpo.run.console import Console, duration
-from grpo.run.folder import Folder
-from grpo.run.metrics import read_lines, replace_text
-from grpo.run.output import Output
-from grpo.run.phases import Phases
-from grpo.run.progress import Progress
-from grpo.run.record import Record
-from grpo.run.stop import Stop, StoppedError, seconds_of
-from grpo.run.watchdog import Watchdog
-from grpo.trainer import build_trainer
-from grpo.update import Learner
-from grpo.warmup import warm_up
-from megatron_bridge.errors import UserError
-from megatron_bridge.world import World
+from grpo.rollout.vllm.engine import Engine
+from grpo.rollout.vllm.engine_options import engine_options
+from grpo.run.checkpoint_manager import CheckpointManager
+from grpo.run.folder import RunFolder
+from grpo.run.monitor.logger import RunLogger
+from grpo.run.monitor.phases import PhaseTimer
+from grpo.run.monitor.summary import log_summary
+from grpo.run.process import Process
+from grpo.run.progress import RunProgress
+from grpo.run.resume import claim_folder, find_checkpoint, resume_state
+from grpo.run.rollout_store import RolloutStore
+from grpo.run.stop import StopRequest
+from grpo.training.build import build_trainer
+from grpo.training.colocation import Colocation
+from grpo.training.reference import Reference
+from grpo.training.warmup import warm_up
+from grpo.types import StoppedError
+from megatron_bridge.errors import counted
+from megatron_bridge.parallel.world import World
 
 log = logging.getLogger(__name__)
 
-FREE_SECTIONS = ("layout", "libraries", "run")  # these don't change what is learned, so a change is not announced
 
+def run_training(launch: TrainingLaunch, process: Process) -> tuple[RunFolder, int]:
+    """Returns the run's folder, and the step that it has reached."""
+    started = time.monotonic()
+    libraries = launch.config.settings.libraries
+    world = World.join(timedelta(seconds=libraries.collective_timeout))
+    with contextlib.ExitStack() as closing:
+        folder = claim_folder(launch.config.settings, launch.identity, world, closing)
+        launch = _with_agreed_plan(launch, folder, world)
+        timer = PhaseTimer(world)
+        stop = StopRequest(folder.stop, deadline=process.started + launch.config.run.time_limit_seconds)
+        closing.enter_context(process.supervising(folder, timer, stop, launch.config.settings.run.stall_timeout))
+        closing.enter_context(explaining_out_of_memory(launch.plan, lambda: timer.current.name))
+        _announce(launch, folder)
 
-def run_job(launch: Launch, output: Output, console: Console) -> None:
-    began = time.monotonic()
-    world = World.join(timedelta(seconds=launch.settings.libraries.collective_timeout))
-    folder = _claim_folder(launch, world)
-    settings = launch.settings.changed(output=str(folder.path.absolute()))
-    output.log_to(folder.logs / f"rank_{world.rank}.log")
-    output.error_file = folder.error
-    phases = Phases(world)
-    stop = Stop(folder.stop, seconds_of(settings.run.time_limit) if settings.run.time_limit else None)
-    # Nodes may differ, and every rank must cut the same micro-batches and have the same cache.
-    plans = world.gather(launch.plan)
-    plan = replace(min(plans, key=lambda p: p.micro_batch_tokens), cache_bytes=min(p.cache_bytes for p in plans))
-
-    with explaining_out_of_memory(plan, lambda: phases.current[0]), contextlib.ExitStack() as closing:
-        closing.callback(Watchdog(phases, output, folder.stall, settings.run.stall_timeout).close)
-        model = launch.source.architecture
-        log.info(
-            "%s: %s parameters in %s, on %s",
-            settings.model.model,
-            f"{model.parameters:,}",
-            settings.model.dtype,
-            _where(launch),
-        )
-        log.info("Run folder: %s (the libraries' output goes to logs/)", folder.path)
-        if settings.sampling.truncates:
-            log.warning(
-                "With --top-p or --top-k the importance correction is off, and the gap includes the truncation."
-            )
-        found = saved.find(folder, settings.run.resume_from, world, launch.identity)
-        progress, changes = _resume(found, settings)
-
-        # The engine comes first and goes to sleep, so that it and the trainer are never on the device together.
-        task, engine = launch.rollouts, None
-        if isinstance(task, Task):
-            rewards = closing.enter_context(contextlib.closing(RewardPool(settings.rewards, task.columns)))
-            options = engine_options(settings, model, launch.machine, plan.cache_bytes)
-            engine = Engine(launch.source, world, options, task.tokenizer.end_tokens, task.tokenizer.vocab)
-            if options.sleeps:
-                engine.sleep()
-        sized = settings.changed(micro_batch_tokens=plan.micro_batch_tokens)
-        optimizer = build_trainer(sized, launch.source, world, launch.layout)
-        info = {"identity": launch.identity, "settings": settings.flat()}
-        checkpoints = saved.Checkpoints(folder, optimizer, settings.run, info)
-        closing.callback(checkpoints.saver.wait)
-        if found:
-            checkpoints.load(found)
-
-        turns = Turns(engine, optimizer, phases) if engine else None
-        if progress.step < (settings.run.steps or 0):
-            warm_up(optimizer.policy, turns, phases, settings.longest)
-
-        actor: Actor
-        if isinstance(task, Task) and turns:
-            sampler = Sampler(world, turns.engine, task.tokenizer, rewards, stop.requested)
-            feed = Feed(task.train, settings.sampling.seed, progress.position)
-            actor = Sampling(settings, sampler, turns, feed, task.held_out, phases)
-        elif not isinstance(task, Task):
-            actor = Replaying(task, progress.position)
-
-        if world.rank == 0:
-            folder.begin(progress.step, settings.flat(), changes)
-        run = Record(settings, folder, progress, phases, console, stop, lambda: checkpoints.saver.failed)
-        closing.callback(run.close)
+        loop = _build_loop(launch, folder, timer, stop, process, closing)
+        first_step = loop.progress.state.step
         try:
-            loop.train(actor, Learner(optimizer, settings), checkpoints, run)
-            actor.rest()
-            with phases("export"):
-                checkpoints.saver.wait()
-                optimizer.export(folder.hf)
+            loop.run()
+            loop.colocation.give_device_to_trainer()
+            with timer("export"):
+                loop.store.wait()
+                loop.checkpoints.wait()
+                loop.trainer.export(folder.hf)
             status = "finished"
         except StoppedError:
-            status = f"stopped by {next(filter(None, world.gather(stop.reason)))}"
+            status = f"stopped by {next(filter(None, world.all_gather(stop.reason)))}"
+
+        last_step = loop.progress.state.step
+        process.console.stop_bar()
+        if world.rank == 0:
+            folder.end(status)
+            log_summary(
+                folder, status, range(first_step + 1, last_step + 1), time.monotonic() - started, launch.plan.peak
+            )
+    world.barrier()  # no rank ends while another still needs it
+    return folder, last_step
+
+
+def _with_agreed_plan(launch: TrainingLaunch, folder: RunFolder, world: World) -> TrainingLaunch:
+    """Nodes may differ, and every rank must cut the same micro-batches and have the same cache."""
+    plans = world.all_gather(launch.plan)
+    smallest_cache = min(plans, key=lambda plan: plan.cache_bytes)
+    plan = replace(
+        min(plans, key=lambda plan: plan.micro_batch_tokens),
+        cache_bytes=smallest_cache.cache_bytes,
+        running_sequences=smallest_cache.running_sequences,
+    )
+    config = replace(
+        launch.config,
+        settings=launch.config.settings.changed(output=str(folder.path.absolute())),
+        model=replace(launch.config.model, micro_batch_tokens=plan.micro_batch_tokens),
+    )
+    return replace(launch, plan=plan, config=config)
+
+
+def _announce(launch: TrainingLaunch, folder: RunFolder) -> None:
+    layout = launch.layout
+    devices = counted(layout.ranks, "GPU" if launch.machine.cuda else "CPU rank")
+    if layout.ranks > 1:
+        devices += f" ({layout.flags}, DP {layout.dp})"
+    parameters = f"{launch.source.architecture.parameters:,}"
+    log.info("%s: %s parameters in %s, on %s", launch.source.name, parameters, launch.config.model.dtype, devices)
+    log.info("Run folder: %s", folder.path)
+    if launch.config.generation.training.truncates:
+        log.warning(
+            "With --top-p or --top-k the importance correction is off, and the mismatch includes the truncation."
+        )
+
+
+def _build_loop(
+    launch: TrainingLaunch,
+    folder: RunFolder,
+    timer: PhaseTimer,
+    stop: StopRequest,
+    process: Process,
+    closing: contextlib.ExitStack,
+) -> TrainingLoop:
+    """`closing` gets all that must be ended."""
+    config = launch.config
+    world = timer.world
+    checkpoint = find_checkpoint(folder, config.settings.run.resume_from, world, launch.identity)
+    state, changes = resume_state(checkpoint, config.settings)
+
+    # The engine comes first and goes to sleep, so that it and the trainer are never on the device together.
+    engine = None
+    generator: RolloutGenerator
+    if isinstance(launch.rollouts_from, Task):
+        task = launch.rollouts_from
+        rewards = closing.enter_context(contextlib.closing(RewardPool(task.rewards)))
+        engine = build_engine(launch, task, world)
+        if process.goes_on:
+            closing.callback(engine.close)
+        sampler = Sampler(world, engine, task.tokenizer, rewards, stop.is_requested)
+        loader = DataLoader(task.train, config.generation.training.seed, state.position)
+        generator = SamplingGenerator(
+            config.generation, sampler, loader, task.held_out if config.data.evaluates else []
+        )
+    else:
+        generator = ReplayGenerator(launch.rollouts_from, world, state.position)
+
+    reference = None
+    if config.loss.kl_coef:
+        reference = Reference(launch.source, world, launch.layout, config.model)
+    trainer = build_trainer(config, launch.source, world, launch.layout)
+    if process.goes_on:
+        closing.callback(trainer.free_memory)
+    store = closing.enter_context(contextlib.closing(RolloutStore(folder, config.run.keep_rollouts, world)))
+    info = {"identity": launch.identity, "settings": config.settings.flat()}
+    checkpoints = closing.enter_context(contextlib.closing(CheckpointManager(folder, trainer, store, config.run, info)))
+    if checkpoint:
+        checkpoints.load(checkpoint)
+
+    colocation = Colocation(engine, trainer, timer)
+    if state.step < config.run.steps:
+        warm_up(trainer, colocation, config.longest_trained)
+    colocation.sync_weights_to_engine()
+    timer.take()  # none of this belongs to the first step's metrics
 
     if world.rank == 0:
-        replace_text(folder.status, status + "\n")
-        folder.stop.unlink(missing_ok=True)
-        _summarize(folder, status, run.progress.step, time.monotonic() - began, plan, progress.step)
-    world.barrier()  # no rank ends while another still needs it
+        folder.begin(state.step, config.settings.flat(), changes)
+    logger = closing.enter_context(contextlib.closing(RunLogger(config, folder, state.step, timer, process.console)))
+    return TrainingLoop(
+        config=config,
+        world=world,
+        generator=generator,
+        trainer=trainer,
+        reference=reference,
+        colocation=colocation,
+        store=store,
+        checkpoints=checkpoints,
+        progress=RunProgress(config.run, state, folder, world, stop, checkpoints.has_failed),
+        logger=logger,
+        timer=timer,
+    )
 
 
-def _claim_folder(launch: Launch, world: World) -> Folder:
-    name = re.sub(r"[^\w.]+", "-", Path(launch.settings.model.model).name).lower()
-    path = launch.settings.run.output or world.broadcast(f"runs/{name}-{datetime.now():%Y%m%d-%H%M%S}")
-    folder, refusal = Folder(Path(path)), None
-    try:
-        if world.rank == 0:
-            folder.claim(launch.identity)
-    except UserError as error:
-        refusal = error
-    if refusal := world.broadcast(refusal):
-        raise refusal
-    if not all(world.gather(folder.identity.exists())):
-        raise UserError(f"Not every node sees {folder.path}. Put --output on a file system that they share.")
-    return folder
-
-
-def _where(launch: Launch) -> str:
-    layout = launch.layout
-    devices = f"{layout.ranks} {'GPU' if launch.machine.cuda else 'CPU rank'}{'s' * (layout.ranks > 1)}"
-    return devices + (f" ({layout.flags}, DP {layout.dp})" if layout.ranks > 1 else "")
-
-
-def _resume(found: saved.Found | None, settings: Settings) -> tuple[Progress, dict[str, tuple[Any, Any]]]:
-    """Where to go on from, and the settings that have changed since."""
-    if found is None:
-        return Progress(), {}
-    progress = replace(found.progress, skipped_in_a_row=0)
-    log.info("Resuming after step %d, from %s", progress.step, found.path)
-    then = Settings().flat() | found.settings  # an older version saved fewer settings
-    changes = {
-        key: (then[key], value)
-        for key, value in settings.flat().items()
-        if then[key] != value and SECTION_OF[key] not in FREE_SECTIONS and key not in ("model", "eval_every")
-    }
-    for key, (old, new) in changes.items():
-        log.info("From step %d on, %s is %s (it was %s)", progress.step + 1, flag(key), new, old)
-    return replace(progress, position=0) if "data" in changes else progress, changes
-
-
-def _summarize(folder: Folder, status: str, step: int, seconds: float, plan: Plan, resumed_after: int) -> None:
-    lines = read_lines(folder.path / "metrics.jsonl", step)
-    log.info("%s at step %d, after %s", status[0].upper() + status[1:], step, duration(seconds))
-    for label, key in (("training reward", "train/reward"), ("held-out reward", "eval/reward")):
-        if values := [line[key] for line in lines if line.get(key) is not None]:
-            log.info("  %-17s%.3f -> %.3f", label, values[0], values[-1])
-    if gaps := [line["train/token_mult_prob_error"] for line in lines if line.get("train/token_mult_prob_error")]:
-        log.info("  %-17s%.5f at most", "gap to engine", max(gaps))
-    # Earlier starts may have had another layout.
-    if peaks := [line.get("memory/device_peak_gib", 0) for line in lines if line["step"] > resumed_after]:
-        log.info("  %-17s%.1f GiB a rank measured, %.1f planned", "peak memory", max(peaks), plan.peak / GIB)
-    if status == "finished":
-        log.info("  %-17s%s", "model", folder.hf)
-    else:
-        log.info("  %-17sstart again with --output %s", "to go on", folder.path)
-    log.info("  %-17stensorboard --logdir %s", "curves", folder.path / "tensorboard")
+def build_engine(launch: TrainingLaunch, task: Task, world: World) -> Engine:
+    """Asleep, if it sleeps at all."""
+    plan = launch.plan
+    options = engine_options(launch.config, launch.source.architecture, plan.running_sequences, plan.cache_bytes)
+    engine = Engine(launch.source, world, options, task.tokenizer.end_tokens, task.tokenizer.vocab)
+    if options.sleeps:
+        engine.sleep()
+    return engine

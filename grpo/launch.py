@@ -1,169 +1,220 @@
-"""Everything that can be checked before a model is built or a file is written. Imports neither megatron nor vLLM."""
+"""All that can be checked before a model is built or a file is written. Imports neither megatron nor vLLM."""
 
-import glob
+import logging
 import math
-import os
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from grpo.checks import check_engine, check_training
-from grpo.config import Settings
-from grpo.data.feed import PromptSet
+from grpo.config.parts import Config
+from grpo.config.resolve import resolve
+from grpo.config.schema import SECTION_OF, RunSettings, Settings
+from grpo.config.validation import check_training
+from grpo.config.yaml_files import overlaid, read_config_file, read_recipe
+from grpo.data.loader import PromptSet
 from grpo.data.prompts import Tokenizer
-from grpo.data.sets import Opened, named, open_data, prompt_sets
-from grpo.data.sources import Gaps
-from grpo.machine import Machine, rollout_tp
+from grpo.data.splits import open_data, split_prompts
+from grpo.machine import Machine
 from grpo.planner.admit import admitted
-from grpo.planner.plan import Choice, Plan, Planner
+from grpo.planner.estimate import Planner
+from grpo.planner.hardware import hardware_of
+from grpo.planner.plan import Choice, Plan
 from grpo.rewards.pool import check_rewards
+from grpo.rewards.setup import RewardSetup
 from grpo.rollout.replay import Replay
-from grpo.run.folder import Folder
-from megatron_bridge.architecture import Architecture
+from grpo.rollout.vllm.rules import check_engine
+from grpo.run.folder import RunFolder
+from grpo.types import PythonObjects
+from megatron_bridge.checkpoint.manifest import MANIFEST
 from megatron_bridge.errors import UserError
 from megatron_bridge.families import architecture_of
-from megatron_bridge.families.config import Config
-from megatron_bridge.formats import check_quantizable
-from megatron_bridge.layout import AXES, Layout, broken_model_rules, check_layout
+from megatron_bridge.families.hf_config import HfConfig
+from megatron_bridge.quantization.formats import check_quantizable
 from megatron_bridge.source import Source, read_config
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.layout import AXES, Layout
+from megatron_bridge.spec.layout_rules import check_layout, layout_errors
 
-DEFAULT_TOKENS = 1024  # of a prompt, and of a completion
+log = logging.getLogger(__name__)
+
+GENERATION_KEYS = {key for key, section in SECTION_OF.items() if section in ("data", "rewards", "sampling")}
+GENERATION_KEYS |= {"model", "model_overrides", "dtype", "router_replay", "rollout_tp", "rollout_fp8", "vllm_args"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Task:
-    """The prompts of a run that samples."""
+    """The prompts and the rewards of a run that samples."""
 
     tokenizer: Tokenizer
     train: PromptSet
     held_out: list[PromptSet]
-
-    @property
-    def columns(self) -> dict[str, Gaps]:
-        return {prompts.rows.name: prompts.rows.gaps for prompts in (self.train, *self.held_out)}
+    rewards: RewardSetup
 
 
-@dataclass(frozen=True)
-class Launch:
-    settings: Settings  # with the defaults that depend on the model filled in
+@dataclass(frozen=True, kw_only=True)
+class TrainingLaunch:
+    config: Config
     machine: Machine
     source: Source
     layout: Layout
-    rollouts: Task | Replay
+    rollouts_from: Task | Replay
     plan: Plan
 
     @property
     def identity(self) -> dict[str, Any]:
         """What a run can't change. The model is told by its fingerprint, so it may move."""
-        s = self.settings
-        fixed = {
-            "optimizer": s.optimization.optimizer,
-            "lora_rank": s.model.lora_rank,
-            "lora_alpha": s.model.lora_alpha,
+        settings = self.config.settings
+        return {
+            "model": settings.model.model,
+            "fingerprint": self.source.fingerprint,
+            "optimizer": settings.optimization.optimizer,
+            "lora_rank": settings.model.lora_rank,
+            "lora_alpha": settings.model.lora_alpha,
         }
-        return {"model": s.model.model, "fingerprint": self.source.fingerprint, **fixed}
 
 
-def prepare(settings: Settings, machine: Machine) -> Launch:
-    """The cheapest checks come first."""
-    model = architecture_of(Config(read_config(settings.model.model, settings.model.model_overrides)))
-    settings = resolved(settings, model, machine)
-    layout = layout_of(settings, model, machine)
-    check_training(settings, model, layout, machine)
-    run = settings.run
-    if not run.rollouts:
-        check_engine(settings, model, machine)
-    choice = Choice(layout, settings.layout.recompute, rollout_tp(settings, machine))
-    plan = admitted(Planner(settings, model, machine.hardware), choice)
-    if run.rollouts:
-        replay = Replay(run.rollouts, model, settings.model.router_replay)
-        if run.output and replay.folder.resolve().is_relative_to(Folder(Path(run.output)).rollouts.resolve()):
-            raise UserError("A replay would overwrite the rollouts that it reads. Give it an --output of its own.")
-        settings = settings.changed(steps=max(replay.files) if run.steps is None else run.steps, eval_every=0)
-        replay.check(min(replay.files) if run.resume_from else 1, settings.run.steps or 0)
-        launch = Launch(settings, machine, open_source(settings), layout, replay, plan)
+@dataclass(frozen=True, kw_only=True)
+class GenerationLaunch:
+    config: Config
+    machine: Machine
+    source: Source
+    task: Task
+    file: Path | None
+
+
+def with_default_model(values: dict[str, Any], machine: Machine) -> dict[str, Any]:
+    """With no model among the given values, the others come from the run in --output, or else from a recipe."""
+    given = Settings.of(values)
+    if given.model.model:
+        return values
+    if given.run.output:
+        folder = RunFolder(Path(given.run.output))
+        if folder.identity.exists() and folder.config.exists():
+            log.info("No --model is given, so the other settings are those of %s", folder.config)
+            return overlaid(read_config_file(folder.config), values)
+    if not machine.cuda:
+        recipe = "demo"
+    elif given.layout.ep > 1:
+        recipe = "qwen3.5-35b-a3b"
     else:
-        source, task = prepare_sampling(settings)
-        in_epochs = math.ceil((run.epochs or 0) * len(task.train.indices) / settings.sampling.prompts_per_step)
-        steps = (in_epochs or 100) if run.steps is None else run.steps
-        launch = Launch(settings.changed(steps=steps, epochs=None), machine, source, layout, task, plan)
-    if settings.model.quantize:
-        check_quantizable(settings.model.quantize, launch.source.architecture, layout)
+        recipe = "qwen3-0.6b"
+    log.info("No --model is given, so this is --recipe %s", recipe)
+    return overlaid(read_recipe(recipe), values)
+
+
+def prepare_training(settings: Settings, machine: Machine, objects: PythonObjects) -> TrainingLaunch:
+    """The cheapest checks come first."""
+    model = read_architecture(settings)
+    config = resolve(settings, model, machine.device)
+    layout = layout_of(settings, model, machine)
+    check_training(config, model, layout, machine.device)
+    run = config.settings.run
+    _check_resume_from(run)
+    if not config.is_replay:
+        check_engine(config, model, machine)
+    plan = admitted(
+        Planner(config, model, hardware_of(machine)), Choice(layout, config.model.recompute, config.engine.tp)
+    )
+
+    rollouts_from: Task | Replay
+    if run.rollouts:
+        rollouts_from = Replay(run.rollouts, model, config.batching.replays_routes)
+        settings = _with_replay(config.settings, rollouts_from)
+        source = open_source(settings)
+    else:
+        source, rollouts_from = open_task(config, objects)
+        steps = config.run.steps
+        if run.epochs:
+            steps = math.ceil(run.epochs * len(rollouts_from.train.indices) / config.generation.prompts_per_step)
+        settings = config.settings.changed(steps=steps, epochs=None)
+    config = resolve(settings, model, machine.device)
+
+    launch = TrainingLaunch(
+        config=config, machine=machine, source=source, layout=layout, rollouts_from=rollouts_from, plan=plan
+    )
+    if config.model.quantize:
+        check_quantizable(config.model.quantize, source.architecture, layout)
     if run.output:
-        Folder(Path(run.output)).check(launch.identity)
+        RunFolder(Path(run.output)).check(launch.identity)
     return launch
+
+
+def prepare_generation(
+    settings: Settings, machine: Machine, objects: PythonObjects, rows: int | None, file: Path | None
+) -> GenerationLaunch:
+    if not settings.model.model:
+        raise UserError("Give a --model: a Hugging Face hub id or folder.")
+    if file and file.is_dir():
+        raise UserError(f"--output {file} is a folder. Name a new file.")
+    if file and file.resolve() == Path(settings.data.data).resolve():
+        raise UserError(f"--output {file} is the data. Name a new file.")
+    if rows is not None and rows < 1:
+        raise UserError(f"--rows must be 1 or more, not {rows}.")
+    model = read_architecture(settings)
+    config = resolve(settings, model, machine.device)
+    check_engine(config, model, machine)
+    source, task = open_task(config, objects, holds_out=False)
+    task = replace(task, train=replace(task.train, indices=task.train.indices[:rows]))
+    return GenerationLaunch(config=config, machine=machine, source=source, task=task, file=file)
+
+
+def read_architecture(settings: Settings) -> Architecture:
+    """From config.json alone, so no weight is fetched."""
+    return architecture_of(HfConfig(read_config(settings.model.model, settings.model.model_overrides)))
 
 
 def open_source(settings: Settings) -> Source:
     return Source.open(settings.model.model, settings.model.model_overrides)
 
 
-def open_task(settings: Settings, source: Source, rows: Opened | None = None, hold_out: bool = True) -> Task:
-    tokenizer = Tokenizer(source, settings.data)
-    return Task(tokenizer, *prompt_sets(rows or open_data(settings), settings, tokenizer, hold_out))
-
-
-def prepare_sampling(settings: Settings, hold_out: bool = True) -> tuple[Source, Task]:
-    rows = open_data(settings)
-    check_rewards(settings.rewards, {r.name: r.gaps for r in rows.all})
-    source = open_source(settings)
-    return source, open_task(settings, source, rows, hold_out)
-
-
-def resolved(settings: Settings, model: Architecture, machine: Machine) -> Settings:
-    """Lengths that fit the context, a dtype, and paths that hold from any folder."""
-    prompt, new = settings.data.max_prompt_tokens, settings.sampling.max_new_tokens
-    if total := settings.sampling.max_total_tokens:
-        prompt, new = max(min(prompt or total // 2, total - 1), 1), new or total
-    prompt = prompt or max(min(DEFAULT_TOKENS, model.context - (new or model.context // 2)), 1)
-    new = new or max(min(DEFAULT_TOKENS, model.context - prompt), 1)
-    if (longest := settings.changed(max_prompt_tokens=prompt, max_new_tokens=new).longest) > model.context:
-        raise UserError(
-            f"--max-prompt-tokens {prompt} and the longest completion come to {longest} tokens, more than the model's "
-            f"context of {model.context}. Lower --max-new-tokens, or scale RoPE (docs/models.md)."
-        )
-
-    def absolute(value: str | None) -> str | None:
-        path, colon, rest = (value or "").partition(":")
-        return os.path.abspath(path) + colon + rest if value and (os.path.exists(path) or glob.glob(path)) else value
-
-    every, dtype = settings.evaluation.eval_every, settings.model.dtype
-    return settings.changed(
-        max_prompt_tokens=prompt,
-        max_new_tokens=new,
-        dtype=dtype if dtype != "auto" else "bfloat16" if machine.cuda else "float32",
-        eval_every=every if every is not None else 10 if settings.evaluation.eval_data else 0,
-        model=absolute(settings.model.model),
-        data=absolute(settings.data.data),
-        eval_data=[
-            f"{name}{'=' * bool(name)}{absolute(data)}" for name, data in map(named, settings.evaluation.eval_data)
-        ],
-        lora_alpha=(settings.model.lora_alpha or 2 * settings.model.lora_rank) if settings.model.lora_rank else None,
-        reward=[absolute(value) if ".py" in value else value for value in settings.rewards.reward],
-        rollouts=absolute(settings.run.rollouts),
-        resume_from=absolute(settings.run.resume_from),
-    )
+def open_task(config: Config, objects: PythonObjects, holds_out: bool = True) -> tuple[Source, Task]:
+    data = open_data(config.data, objects.data)
+    rewards = RewardSetup.of(config.rewards, objects.rewards, {rows.name: rows.missing_columns for rows in data.all})
+    check_rewards(rewards)
+    source = open_source(config.settings)
+    tokenizer = Tokenizer(source, config.data.reading)
+    train, held_out = split_prompts(data, config.data, tokenizer, holds_out)
+    return source, Task(tokenizer=tokenizer, train=train, held_out=held_out, rewards=rewards)
 
 
 def layout_of(settings: Settings, model: Architecture, machine: Machine) -> Layout:
-    layout = Layout(machine.ranks, *(getattr(settings.layout, axis) for axis in AXES))
+    layout = Layout(machine.ranks, **{axis: getattr(settings.layout, axis) for axis in AXES})
     try:
         check_layout(model, layout)
     except UserError as error:
-        if any(broken_model_rules(model, layout)):
+        if any(layout_errors(model, layout)):
             raise
-        raise UserError(f"{error}\nOr start enough ranks:\n  {_command(layout.fewest_ranks, machine.gpus)}") from error
+        command = _torchrun_command(layout.fewest_ranks, machine.gpus)
+        raise UserError(f"{error}\nOr start enough ranks:\n  {command}") from error
     return layout
 
 
-def _command(ranks: int, gpus: int) -> str:
-    program = shlex.join(
-        sys.argv if sys.argv[0].endswith(".py") else ["--no-python", Path(sys.argv[0]).name, *sys.argv[1:]]
-    )
-    if not 0 < gpus < ranks:
+def _torchrun_command(ranks: int, gpus_per_node: int) -> str:
+    program = shlex.join(sys.argv)
+    if not sys.argv[0].endswith(".py"):
+        program = shlex.join(["--no-python", Path(sys.argv[0]).name, *sys.argv[1:]])
+    if not 0 < gpus_per_node < ranks:
         return f"torchrun --nproc-per-node {ranks} {program}"
-    nodes = math.lcm(ranks, gpus) // gpus
-    rendezvous = "--rdzv-backend c10d --rdzv-endpoint FIRST_NODE:29500"
-    return f"torchrun --nnodes {nodes} --nproc-per-node {gpus} {rendezvous} {program}    # on each of {nodes} nodes"
+    nodes = math.lcm(ranks, gpus_per_node) // gpus_per_node
+    cluster = f"--nnodes {nodes} --nproc-per-node {gpus_per_node} --rdzv-backend c10d --rdzv-endpoint FIRST_NODE:29500"
+    return f"torchrun {cluster} {program}    # on each of {nodes} nodes"
+
+
+def _check_resume_from(run: RunSettings) -> None:
+    if not run.resume_from or Path(run.resume_from, MANIFEST).exists():
+        return
+    if not (run.output and RunFolder(Path(run.output)).saved()):  # a run with checkpoints of its own needs it no more
+        raise UserError(
+            f"--resume-from {run.resume_from} is not a checkpoint. Give a folder such as RUN/checkpoints/step_000010."
+        )
+
+
+def _with_replay(settings: Settings, replay: Replay) -> Settings:
+    run = settings.run
+    if run.output and replay.folder.resolve().is_relative_to(RunFolder(Path(run.output)).rollouts.resolve()):
+        raise UserError("A replay would overwrite the rollouts that it reads. Give it an --output of its own.")
+    steps = max(replay.files) if run.steps is None else run.steps
+    replay.check(min(replay.files) if run.resume_from else 1, steps)
+    return settings.changed(steps=steps, eval_every=0)

@@ -1,46 +1,114 @@
-"""GRPO. Every rank runs this loop, and every call in it is made by all ranks together."""
+"""GRPO. Every rank runs this loop, and all ranks make each call in it together.
 
-from grpo.rollout.actor import Actor
+A rollout's tokens stay on the rank that sampled it, until they go to the ranks that train on it. Only summaries
+(lengths and rewards) go to every rank.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+from grpo.config.parts import Config
+from grpo.objective.advantages import compute_advantages
+from grpo.objective.loss import policy_loss
+from grpo.rollout.generator import RolloutGenerator
 from grpo.rollout.sampler import RewardsFailedError
-from grpo.run.checkpoints import Checkpoints
-from grpo.run.record import Record
-from grpo.run.stop import StoppedError
-from grpo.update import Learner
+from grpo.rollout.summaries import all_gather_episodes
+from grpo.run.checkpoint_manager import CheckpointManager
+from grpo.run.monitor.logger import RunLogger
+from grpo.run.monitor.phases import PhaseTimer
+from grpo.run.progress import RunProgress
+from grpo.run.rollout_store import RolloutStore
+from grpo.training.batches import plan_batches
+from grpo.training.colocation import Colocation
+from grpo.training.distribution import distribute
+from grpo.training.learning_rate import learning_rate
+from grpo.training.reference import Reference
+from grpo.training.update_metrics import UpdateResult, update_metrics
+from grpo.types import StoppedError
+from megatron_bridge.packing.packer import Batch
+from megatron_bridge.parallel.world import World
+from megatron_bridge.trainer import Trainer
 
 
-def train(actor: Actor, learner: Learner, checkpoints: Checkpoints, run: Record) -> None:
-    """Take the run from the step that it has reached to its last."""
-    try:
-        if run.lacks_evaluation:
-            run.add_evaluation(*actor.evaluate())
-        for step in run.steps():
-            with run.profile.of(step):
-                take_step(step, actor, learner, checkpoints, run)
-    except (StoppedError, RewardsFailedError):
-        # Neither comes in the middle of an update, so the last finished step is there to be saved.
-        actor.rest()
-        checkpoints.save_now(run.progress)
-        raise
+@dataclass(frozen=True, kw_only=True)
+class TrainingLoop:
+    config: Config
+    world: World  # the ranks
+    generator: RolloutGenerator  # samples with the engine (vLLM) and scores, or replays stored rollouts
+    trainer: Trainer  # this rank's part of the policy, with its optimizer
+    reference: Reference | None  # the starting model, for a KL term
+    colocation: Colocation  # the engine and the trainer share the device, one at a time
+    store: RolloutStore  # writes rollouts to the run folder, in the background
+    checkpoints: CheckpointManager
+    progress: RunProgress  # how far the run is, and what is due
+    logger: RunLogger
+    timer: PhaseTimer
 
+    def run(self) -> None:
+        """Take the run from the step that it has reached to its last."""
+        try:
+            self.evaluate_if_due()
+            for step in self.progress.remaining_steps():
+                with self.logger.timing(step):
+                    self.train_step(step)
+                    self.evaluate_if_due()
+                    if self.progress.is_checkpoint_due(step):
+                        self.checkpoints.write_in_background(self.progress.state)
+        except (StoppedError, RewardsFailedError):
+            # Neither comes in the middle of an update, so the last finished step is there to be saved.
+            self.colocation.give_device_to_trainer()
+            self.checkpoints.save_now(self.progress.state)
+            raise
 
-def take_step(step: int, actor: Actor, learner: Learner, checkpoints: Checkpoints, run: Record) -> None:
-    # The engine's turn: sample a group of completions for each prompt, and score them.
-    rollouts, figures = actor.rollouts(step)
+    def train_step(self, step: int) -> None:
+        """It starts and ends with the engine on the device, holding the trainer's latest weights."""
+        config = self.config
+        packer = self.trainer.model.packer
 
-    # The trainer's turn: advantages within each group, the gradient of the loss, and the update.
-    actor.rest()
-    with run.phases("train"):
-        figures |= learner.update(rollouts, step)
-    if run.saves(step):
-        with run.phases("save"):
-            checkpoints.snapshot()
+        # Sample a group of episodes for each prompt, and score them. These are this rank's own.
+        with self.timer("generate"):
+            rollouts = self.generator.generate(step)
 
-    # The engine's turn again, with the new weights.
-    actor.refresh()
-    run.finish_step(step, rollouts, figures, actor.position, learner.optimizer.updates)
-    if run.lacks_evaluation:
-        run.add_evaluation(*actor.evaluate())
+        with self.timer("distribute"):
+            # Every rank learns all rewards and lengths, and so computes the same advantages and the same plan.
+            episodes = all_gather_episodes(rollouts, self.world)
+            advantages = compute_advantages(episodes, config.advantages)
+            plans = plan_batches(episodes, advantages, config.batching, packer)
+            # Tokens go to the ranks that train on them. There is one batch for each optimizer update.
+            batches = distribute(rollouts, plans, config.batching, packer, self.world)
+            self.store.write_in_background(step, rollouts, advantages)
 
-    # The checkpoint is written while the next step runs, and only after all that it stands for is on disk.
-    if run.saves(step):
-        checkpoints.write(run.progress)
+        self.colocation.give_device_to_trainer()
+        with self.timer("train"):
+            training_metrics = self.update_policy(batches, learning_rate(config.schedule, step))
+        if self.progress.is_checkpoint_due(step):
+            with self.timer("save"):
+                self.checkpoints.copy_to_host()
+        self.colocation.sync_weights_to_engine()
+
+        self.progress.advance(step, training_metrics, self.trainer.optimizer.updates, self.generator.data_position)
+        self.logger.log_step(self.progress.state, self.generator.report, training_metrics, episodes, rollouts)
+
+    def update_policy(self, batches: list[Batch], lr: float) -> dict[str, float]:
+        # The ratio compares with the weights from before the first update, which for the first batch are its own.
+        for batch in batches[1:]:
+            batch.add_loss_input("old_logprobs", self.trainer.model.logprobs(batch))
+        if self.reference is not None:
+            self.reference.add_logprobs(batches, self.trainer)
+
+        results = []
+        for batch in batches:
+            sums = self.trainer.forward_backward(batch, partial(policy_loss, self.config.loss))
+            grad_norm = self.trainer.step(lr)
+            results.append(UpdateResult(sums, grad_norm))
+        return update_metrics(results, batches, lr, self.world)
+
+    def evaluate_if_due(self) -> None:
+        if not self.progress.is_evaluation_due():
+            return
+        step = self.progress.state.step
+        with self.timer("eval"):
+            rollouts, metrics = self.generator.evaluate()
+            self.store.write_evaluation(step, rollouts)
+        self.progress.record_evaluation(metrics["eval/reward"])
+        self.logger.log_evaluation(step, metrics)

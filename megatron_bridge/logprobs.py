@@ -8,10 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_bridge.tables import already_added
-
-# Tokens x vocabulary rows of one tile of float32 logits. A CPU's stays in cache; a GPU's keeps its cores busy.
-TILE = {"cpu": (512, 2048), "cuda": (4096, 8192)}
+from megatron_bridge.spec.kernels import LOGPROB_TILE
 
 
 def token_logprobs(
@@ -62,7 +59,11 @@ def head_scores(
         raise ValueError(f"Expected [tokens, hidden], [vocabulary shard, hidden] and [tokens], but got {shapes}.")
     if not temperature > 0:
         raise ValueError(f"The temperature must be above 0, not {temperature}.")
-    shard, shards = (0, 1) if group is None else (group.rank(), group.size())
+    shard = 0
+    shards = 1
+    if group is not None:
+        shard = group.rank()
+        shards = group.size()
     vocab_size = min(vocab_size or shards * len(weight), shards * len(weight))
     if ((targets < 0) | (targets >= vocab_size)).any():
         raise ValueError(f"Every target must be a token id from 0 to {vocab_size - 1}.")
@@ -72,6 +73,13 @@ def head_scores(
         hidden, weight, targets.long() - first, real_rows, temperature, group if shards > 1 else None, main_grad
     )
     return result
+
+
+def already_added(weight: Tensor) -> Tensor:
+    """A gradient with no entries. DDP counts a parameter as done only when autograd has given it one."""
+    indices = torch.empty(1, 0, dtype=torch.long, device=weight.device)
+    values = weight.new_empty(0, weight.shape[1])
+    return torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -134,20 +142,22 @@ class _FusedHead(torch.autograd.Function):
         group: dist.ProcessGroup | None,
         main_grad: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        kernels, (tile_tokens, tile_rows) = _tile_kernels(hidden.device), TILE.get(hidden.device.type, TILE["cuda"])
+        kernels = _tile_kernels(hidden.device)
+        tile_tokens, tile_rows = LOGPROB_TILE.get(hidden.device.type, LOGPROB_TILE["cuda"])
         running = hidden.new_zeros((4, len(hidden)), dtype=torch.float32)  # tile_statistics so far, and z[target]
         running[0] = -1e30  # finite, so that a shard of nothing but padding adds 0 and not NaN
 
         for rows in _blocks(real_rows, tile_rows):
             columns = targets.clamp(rows.start, rows.stop - 1)
             for tokens in _blocks(len(hidden), tile_tokens):
-                logits, mine = _product(hidden[tokens], weight[rows].T), running[:, tokens]
+                logits = _product(hidden[tokens], weight[rows].T)
+                so_far = running[:, tokens]
                 chosen = logits.gather(1, columns[tokens, None] - rows.start)[:, 0]
-                mine[3] += chosen * (columns[tokens] == targets[tokens]) / temperature
+                so_far[3] += chosen * (columns[tokens] == targets[tokens]) / temperature
                 statistics = kernels.tile_statistics(logits, 1 / temperature)
-                peak = torch.maximum(mine[0], statistics[0])
-                mine[1:3] = _relative_to(peak, mine) + _relative_to(peak, statistics)
-                mine[0] = peak
+                peak = torch.maximum(so_far[0], statistics[0])
+                so_far[1:3] = _relative_to(peak, so_far) + _relative_to(peak, statistics)
+                so_far[0] = peak
 
         peak = running[0].clone()
         if group is not None:
@@ -156,7 +166,8 @@ class _FusedHead(torch.autograd.Function):
             dist.all_reduce(running[1:], group=group)
 
         _, mass, moment, chosen = running
-        log_total, entropy = peak + mass.log(), mass.log() - moment / mass
+        log_total = peak + mass.log()
+        entropy = mass.log() - moment / mass
         ctx.save_for_backward(hidden, weight, targets, log_total, entropy)
         ctx.settings = real_rows, temperature, group, main_grad
         ctx.set_materialize_grads(False)
@@ -167,18 +178,21 @@ class _FusedHead(torch.autograd.Function):
     def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, log_total, entropy = ctx.saved_tensors
         real_rows, temperature, group, main_grad = ctx.settings
-        kernels, (tile_tokens, tile_rows) = _tile_kernels(hidden.device), TILE.get(hidden.device.type, TILE["cuda"])
+        kernels = _tile_kernels(hidden.device)
+        tile_tokens, tile_rows = LOGPROB_TILE.get(hidden.device.type, LOGPROB_TILE["cuda"])
         d_outputs = [torch.zeros_like(entropy) if d_logprobs is None else d_logprobs, d_entropy]
         per_token = torch.stack([log_total, entropy, *(d / temperature for d in d_outputs if d is not None)])
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        trains, d_weight = ctx.needs_input_grad[1], None
+        trains = ctx.needs_input_grad[1]
+        d_weight = None
         if trains:
             d_weight = torch.zeros_like(weight) if main_grad is None else already_added(weight)
 
         for rows in _blocks(real_rows, tile_rows):
             d_rows = torch.zeros_like(weight[rows], dtype=torch.float32) if main_grad is None else main_grad[rows]
             for tokens in _blocks(len(hidden), tile_tokens):
-                logits, columns = _product(hidden[tokens], weight[rows].T), targets[tokens] - rows.start
+                logits = _product(hidden[tokens], weight[rows].T)
+                columns = targets[tokens] - rows.start
                 d_logits = kernels.tile_gradient(logits, 1 / temperature, per_token[:, tokens], columns, hidden.dtype)
                 d_hidden[tokens] += _product(d_logits, weight[rows])
                 if trains:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 @triton.jit
 def _statistics(logits, out, tokens, rows, scale, block: tl.constexpr):  # type: ignore[no-untyped-def]
-    token, columns = tl.program_id(0), tl.arange(0, block)
+    token = tl.program_id(0)
+    columns = tl.arange(0, block)
     inside = columns < rows
     z = tl.load(logits + token * rows + columns, mask=inside, other=0.0) * scale
     peak = tl.max(tl.where(inside, z, -float("inf")), 0)
@@ -21,10 +22,13 @@ def _statistics(logits, out, tokens, rows, scale, block: tl.constexpr):  # type:
 
 @triton.jit
 def _gradient(logits, out, per_token, targets, tokens, rows, scale, block: tl.constexpr):  # type: ignore[no-untyped-def]
-    token, columns = tl.program_id(0), tl.arange(0, block)
+    token = tl.program_id(0)
+    columns = tl.arange(0, block)
     inside = columns < rows
-    log_total, entropy = tl.load(per_token + token), tl.load(per_token + tokens + token)
-    d_logprob, d_entropy = tl.load(per_token + 2 * tokens + token), tl.load(per_token + 3 * tokens + token)
+    log_total = tl.load(per_token + token)
+    entropy = tl.load(per_token + tokens + token)
+    d_logprob = tl.load(per_token + 2 * tokens + token)
+    d_entropy = tl.load(per_token + 3 * tokens + token)
     log_p = tl.where(inside, tl.load(logits + token * rows + columns, mask=inside, other=0.0) * scale - log_total, 0.0)
     chosen = tl.where(columns == tl.load(targets + token), d_logprob, 0.0)
     d_logits = chosen - tl.exp(log_p) * (d_logprob + d_entropy * (log_p + entropy))
@@ -40,7 +44,8 @@ def tile_statistics(logits: Tensor, scale: float) -> Tensor:
 
 def tile_gradient(logits: Tensor, scale: float, per_token: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
     tokens, rows = logits.shape
-    out, block = torch.empty_like(logits, dtype=dtype), triton.next_power_of_2(rows)
+    out = torch.empty_like(logits, dtype=dtype)
+    block = triton.next_power_of_2(rows)
     if len(per_token) == 3:
         per_token = torch.nn.functional.pad(per_token, (0, 0, 0, 1))
     _gradient[(tokens,)](logits, out, per_token.contiguous(), targets, tokens, rows, scale, block=block, num_warps=8)

@@ -1,265 +1,205 @@
-"""The one builder: an architecture and a layout -> this rank's part of a megatron-core model."""
+"""This rank's part of a model, for forward passes. A policy, a reference and a teacher are each one of these."""
 
-import copy
-import re
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.activations import squared_relu
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_backend
-from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
-from megatron.core.models.hybrid.hybrid_model import HybridModel
-from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
-from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
-from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
-from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
-from megatron.core.transformer import ModuleSpec, TransformerConfig
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
-from megatron.core.transformer.enums import AttnBackend, AttnMaskType
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from numpy.typing import NDArray
 from torch import Tensor
 
-from megatron_bridge.architecture import Architecture
-from megatron_bridge.blocks import Attention, DeltaNet, Experts, Mamba, Mlp
-from megatron_bridge.dispatch import recomputes_only_expert_activation
-from megatron_bridge.errors import UserError
-from megatron_bridge.kernels import Kernels
-from megatron_bridge.layers.libraries import modules_of
-from megatron_bridge.layers.recurrent import MambaScan
-from megatron_bridge.layers.router import Router
-from megatron_bridge.layout import Layout, Place, Shard
-from megatron_bridge.options import Options
+from megatron_bridge.cpu.adapt import adapt
+from megatron_bridge.logprobs import head_scores
+from megatron_bridge.lora.adapters import Adapters
+from megatron_bridge.lora.factors import is_adapter
+from megatron_bridge.lora.merge import merged
+from megatron_bridge.modules.builder import build_model, match_parameters
+from megatron_bridge.modules.context import Rope, context_of
+from megatron_bridge.modules.libraries import prepare_libraries
+from megatron_bridge.modules.megatron_config import transformer_config
+from megatron_bridge.muon import enable_muon
+from megatron_bridge.options import ModelOptions
+from megatron_bridge.packing.micro_batch import MicroBatch
+from megatron_bridge.packing.packer import Batch, Packer, Softmax, forward_flops
+from megatron_bridge.packing.sequence import Ids
+from megatron_bridge.parallel.groups import use_layout
+from megatron_bridge.parallel.world import World
+from megatron_bridge.quantization.quantizer import Quantizer
+from megatron_bridge.source import Source
+from megatron_bridge.spec.dispatch import uses_deep_ep
+from megatron_bridge.spec.kernels import Kernels
+from megatron_bridge.spec.layers.attention import Attention
+from megatron_bridge.spec.layout import Layout
+from megatron_bridge.spec.sharding import shards_of
+from megatron_bridge.weights.transport import Transport
+from megatron_bridge.weights.views import WeightViews, load_views, views_of
 
 
-def _selectively_recomputed(model: Architecture, layout: Layout, options: Options, kernels: Kernels) -> list[str]:
-    modules = ["core_attn"]
-    if model.sizes(Experts):
-        only_activation = recomputes_only_expert_activation(kernels, layout.ep * layout.etp)
-        modules.append("moe_act" if only_activation else "moe")
-    if model.sizes(DeltaNet):
-        modules.append("gdn")
-    if not (options.fp8 and model.sizes(DeltaNet)):  # in FP8, recomputing a norm needs a hook that delta nets lack
-        modules.append("layernorm")
-    return modules
+class TokenLogprobs(NamedTuple):
+    """Of one micro-batch's loss tokens. The same on all TP and CP ranks, under any layout."""
+
+    logprobs: Tensor
+    entropy: Tensor
 
 
-def transformer_config(
-    model: Architecture, layout: Layout, options: Options, kernels: Kernels, deep_ep: bool = False
-) -> TransformerConfig:
-    dtype = getattr(torch, options.dtype)
-    mlp, experts = model.sizes(Mlp), model.sizes(Experts)
-    gated = mlp is None or mlp.gated
-    fields: dict[str, Any] = dict(
-        num_layers=len(model.layers),
-        is_hybrid_model=True,
-        hidden_size=model.hidden,
-        ffn_hidden_size=mlp.width if mlp else experts.width if experts else None,
-        gated_linear_unit=gated,
-        activation_func=torch.nn.functional.silu if gated else squared_relu,
-        bias_activation_fusion=gated and kernels.cuda,  # SwiGLU as one Triton kernel
-        normalization="RMSNorm",
-        layernorm_epsilon=model.norm_eps,
-        layernorm_zero_centered_gamma=model.zero_centered_norms,
-        add_bias_linear=False,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        params_dtype=dtype,
-        pipeline_dtype=dtype,
-        bf16=dtype == torch.bfloat16,
-        perform_initialization=False,
-        tensor_model_parallel_size=layout.tp,
-        sequence_parallel=layout.tp > 1,
-        pipeline_model_parallel_size=layout.pp,
-        context_parallel_size=layout.cp,
-        expert_model_parallel_size=layout.ep,
-        expert_tensor_parallel_size=layout.etp if experts else None,
-        variable_seq_lengths=True,
-        moe_token_dispatcher_type="flex" if deep_ep else "alltoall",
-        calculate_per_token_loss=True,  # gradients are summed, never averaged: the loss brings its own denominator
-        transformer_impl="transformer_engine" if kernels.transformer_engine else "local",
-        gradient_accumulation_fusion=kernels.transformer_engine,
-        num_attention_heads=layout.tp,  # required even of a model without attention
-    )
-    if kernels.transformer_engine:
-        # Where cuDNN has no kernel it then raises. Left to choose, it would silently pad every span to the longest.
-        fields.update(attention_backend=AttnBackend.fused)
-    if attention := model.sizes(Attention):
-        fields.update(
-            num_attention_heads=attention.heads,
-            num_query_groups=attention.kv_heads,
-            kv_channels=attention.head_size,
-            add_qkv_bias=attention.qkv_bias,
-            qk_layernorm=attention.qk_norm,
-            attention_output_gate=attention.gated,
-            softmax_scale=attention.scale,
+# What becomes of a micro-batch's log-probs: the value to differentiate, and a result to keep.
+type Finish[T] = Callable[[MicroBatch, TokenLogprobs], tuple[Tensor, T]]
+
+
+class Model:
+    """Building it is collective, and so is every method that runs it or moves its weights."""
+
+    def __init__(self, source: Source, world: World, layout: Layout, options: ModelOptions) -> None:
+        architecture = source.architecture
+        self.source = source
+        self.world = world
+        self.layout = layout
+        self.options = options
+        self.dtype: torch.dtype = getattr(torch, options.dtype)
+        self.kernels = _kernels_of(world.device)
+        self.packer = Packer(architecture, layout, options, world.rank)
+        self.rope = _rope(source, world.device)
+        self.table = options.weight_table(architecture)
+
+        prepare_libraries(self.kernels)
+        if options.muon:
+            enable_muon()
+        if world.device.type == "cpu":
+            adapt()
+        self.place = use_layout(layout, world, has_experts=architecture.expert_layers > 0)
+        can_use_deep_ep = uses_deep_ep(architecture, layout, options.dtype, len(world.nodes[0]), self.kernels)
+        self.deep_ep = all(world.all_gather(can_use_deep_ep))
+        self.config = transformer_config(architecture, layout, options, self.kernels, self.deep_ep)
+        self.module = build_model(architecture, layout, self.place, self.config, options, self.kernels).to(world.device)
+
+        shards = shards_of(self.table, layout, self.place)
+        self.adapters = None
+        if options.lora:
+            self.adapters = Adapters(self.module, shards, options.lora, world.device)
+        self.parameters = match_parameters(self.module, shards)
+        self._load_weights()
+        self.quantizer = Quantizer(options.quantize, self.parameters)
+
+    def _load_weights(self) -> None:
+        for shard, parameter in self.parameters:
+            parameter.data = torch.zeros_like(parameter, dtype=torch.float32 if shard.weight.float32 else self.dtype)
+            parameter.requires_grad = False
+        load_views(self.source, {box: view for box, view in self.weights().items() if not is_adapter(box.tensor)})
+        if self.adapters:
+            self.adapters.initialize()
+
+    def weights(self) -> WeightViews:
+        """Views of this rank's parameters."""
+        views: WeightViews = {}
+        for shard, parameter in self.parameters:
+            views.update(views_of(shard, parameter))
+        return views
+
+    @cached_property
+    def transport(self) -> Transport:
+        return Transport(self.world, self.table.tensors, self.weights())
+
+    def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The whole model on every rank, one Hugging Face tensor at a time."""
+        if self.options.lora:
+            return merged(self.source.architecture, self.options.lora, self.transport.stream())
+        return self.transport.stream()
+
+    @torch.no_grad()
+    def logprobs(self, batch: Batch) -> list[NDArray[np.float32]]:
+        """For each micro-batch, those of its loss tokens. Only the last pipeline stage gets any."""
+
+        def keep(_micro_batch: MicroBatch, output: TokenLogprobs) -> tuple[Tensor, NDArray[np.float32]]:
+            return output.logprobs.sum(), output.logprobs.cpu().numpy()
+
+        self.module.eval()
+        self.count_flops(batch, passes=1)
+        return self.run(self.module, batch, keep, forward_only=True)
+
+    @property
+    def speaks_for_replica(self) -> bool:
+        """True on one rank of each data-parallel replica, which has the loss."""
+        return self.place.tp == 0 and self.packer.cp_rank == 0 and self.place.pp == self.layout.pp - 1
+
+    def count_flops(self, batch: Batch, passes: int) -> None:
+        if self.speaks_for_replica:
+            for micro_batch in batch.micro_batches:
+                batch.flops += passes * forward_flops(self.source.architecture, micro_batch)
+
+    def run[T](self, module: torch.nn.Module, batch: Batch, finish: Finish[T], forward_only: bool) -> list[T]:
+        """Take the micro-batches through megatron-core's pipeline schedule. `module` is ours, or a wrapper of it."""
+        device = self.world.device
+
+        def forward(micro_batches: Iterator[MicroBatch], stage: torch.nn.Module) -> tuple[Tensor, Any]:
+            micro_batch = next(micro_batches)
+
+            def head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
+                weight = output_layer.weight if output_weight is None else output_weight
+                return self._score(micro_batch, hidden_states[:, 0], weight, batch.softmax)
+
+            def finish_last_stage(scores: Tensor) -> tuple[Tensor, Tensor, T]:
+                value, result = finish(micro_batch, TokenLogprobs(*scores))
+                unused_token_count = torch.zeros((), dtype=torch.int, device=device)
+                return value, unused_token_count, result
+
+            tokens = torch.as_tensor(micro_batch.tokens, dtype=torch.long, device=device)[None]
+            context = context_of(micro_batch, self.rope, device, self.dtype)
+            return stage(tokens, None, None, packed_seq_params=context, output_processor=head), finish_last_stage
+
+        results: list[T] = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(batch.micro_batches),
+            model=[module],
+            num_microbatches=len(batch.micro_batches),
+            seq_length=0,  # unused: stages tell each other their shapes
+            micro_batch_size=1,
+            forward_only=forward_only,
         )
-    if experts:
-        fields.update(
-            num_moe_experts=experts.count,
-            moe_ffn_hidden_size=experts.width,
-            moe_router_topk=experts.top_k,
-            moe_router_pre_softmax=not experts.renormalize,
-            moe_router_dtype="fp32",
-            moe_router_load_balancing_type="none",
-            moe_shared_expert_intermediate_size=experts.shared_width or None,
-            moe_shared_expert_gate=bool(experts.shared_width),
-            moe_grouped_gemm=kernels.transformer_engine,
-            moe_permute_fusion=kernels.transformer_engine,
+        return results
+
+    def _score(self, micro_batch: MicroBatch, hidden: Tensor, weight: Tensor, softmax: Softmax) -> Tensor:
+        """Hidden states -> [2, loss tokens]: log-probs and entropy."""
+
+        def on_device(ids: Ids) -> Tensor:
+            return torch.tensor(ids, device=hidden.device)
+
+        architecture = self.source.architecture
+        tp_group = parallel_state.get_tensor_model_parallel_group()
+        if self.layout.tp > 1:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, tp_group)
+        logprobs, entropy = head_scores(
+            hidden.index_select(0, on_device(micro_batch.scored_rows)),
+            weight,
+            on_device(micro_batch.targets),
+            temperature=softmax.temperature * architecture.logit_divisor,
+            group=tp_group,
+            vocab_size=min(softmax.vocab or architecture.vocab, architecture.vocab),
+            main_grad=vars(weight).get("main_grad"),
         )
-    if delta_net := model.sizes(DeltaNet):
-        fields.update(
-            linear_num_key_heads=delta_net.key_heads,
-            linear_key_head_dim=delta_net.key_size,
-            linear_num_value_heads=delta_net.value_heads,
-            linear_value_head_dim=delta_net.value_size,
-            linear_conv_kernel_dim=delta_net.kernel,
-        )
-    if mamba := model.sizes(Mamba):
-        fields.update(
-            mamba_num_heads=mamba.heads,
-            mamba_head_dim=mamba.head_size,
-            mamba_num_groups=mamba.groups,
-            mamba_state_dim=mamba.state_size,
-        )
-    if options.recompute == "full":
-        fields.update(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
-    elif options.recompute == "selective":
-        modules = _selectively_recomputed(model, layout, options, kernels)
-        fields.update(recompute_granularity="selective", recompute_modules=modules)
-    if options.fp8:
-        # Cached FP8 copies of the weights would stay on the device through the engine's turn.
-        fields.update(fp8="e4m3", fp8_recipe="blockwise", disable_parameter_transpose_cache=True)
-    try:
-        return TransformerConfig(**{**fields, **options.megatron})
-    except (AssertionError, TypeError, ValueError) as error:
-        if not options.megatron:
-            raise
-        raise UserError(f"megatron-core refuses --megatron-args {dict(options.megatron)}: {error}") from error
+        if not self.options.entropy_gradient:
+            entropy = entropy.detach()
+        own = torch.stack([logprobs, entropy]).index_select(1, on_device(micro_batch.score_of_loss_token))
+        if self.layout.cp == 1:
+            return own
+        # Every CP rank computes the loss of whole sequences, and backward reaches only its own tokens.
+        places = on_device(micro_batch.own_loss_tokens)
+        whole = own.new_zeros(2, micro_batch.loss_tokens).index_copy(1, places, own.detach())
+        dist.all_reduce(whole, group=parallel_state.get_context_parallel_group())
+        return whole.index_copy(1, places, own)
 
 
-def _residual_sum(scale: float) -> Callable[[bool, bool], Any]:
-    def add(output_and_bias: tuple[Tensor, None], residual: Tensor, dropout: float) -> Tensor:
-        return torch.add(residual, output_and_bias[0], alpha=scale)
-
-    return lambda training, fused: add
-
-
-class _MambaLayer(MambaLayer):
-    """Adds selective recomputation, which megatron-core has for every other kind of layer."""
-
-    def forward(self, hidden: Tensor, /, **kwargs: Any) -> Any:
-        run = partial(super().forward, **kwargs)
-        if self.config.recompute_granularity == "selective" and self.training:
-            if self.config.fp8:  # only Transformer Engine's checkpoint recomputes in FP8
-                from megatron.core.extensions.transformer_engine import te_checkpoint
-
-                return te_checkpoint(run, False, tensor_parallel.get_cuda_rng_tracker, self.tp_group, hidden)
-            return tensor_parallel.checkpoint(run, False, hidden)
-        return run(hidden)
+def _kernels_of(device: torch.device) -> Kernels:
+    if device.type == "cuda":
+        return Kernels.for_gpu(torch.cuda.get_device_capability(device))
+    return Kernels()
 
 
-def _stack_spec(model: Architecture, kernels: Kernels) -> ModuleSpec:
-    """Norms stay modules of their own under Transformer Engine too, so one weight table serves both."""
-    backend, norm, core_attention = modules_of(kernels)
-    column, row = backend.column_parallel_linear(), backend.row_parallel_linear()
-    residual_sum = _residual_sum(model.residual_scale)
-    attention, mamba = model.sizes(Attention), model.sizes(Mamba)
-
-    class PlainNorm:
-        """A delta net's inner norm is not zero-centered, even where the model's others are."""
-
-        def __new__(cls, config: TransformerConfig, **kwargs: Any) -> Any:
-            config = copy.copy(config)
-            config.layernorm_zero_centered_gamma = False
-            return norm(config=config, **kwargs)
-
-    def mixer_layer(mixer: ModuleSpec) -> ModuleSpec:
-        parts = TransformerLayerSubmodules(input_layernorm=norm, self_attention=mixer, self_attn_bda=residual_sum)
-        return ModuleSpec(TransformerLayer, submodules=parts)
-
-    def mlp_layer(mlp: Any) -> ModuleSpec:
-        parts = TransformerLayerSubmodules(pre_mlp_layernorm=norm, mlp=mlp, mlp_bda=residual_sum)
-        return ModuleSpec(TransformerLayer, submodules=parts)
-
-    qk_norm = norm if attention and attention.qk_norm else None
-    self_attention = SelfAttentionSubmodules(column, core_attention, row, qk_norm, qk_norm)
-    delta_net = GatedDeltaNetSubmodules(column, PlainNorm, row)
-    moe = get_moe_module_spec_for_backend(backend, num_experts=1)
-    moe.keywords["submodules"].router = Router
-    mamba_mixer = ModuleSpec(
-        MambaMixer,
-        params={"d_conv": mamba.kernel} if mamba else {},
-        submodules=MambaMixerSubmodules(column, row, None if kernels.mamba_ssm else MambaScan),
-    )
-    layers = HybridStackSubmodules(
-        attention_layer=mixer_layer(ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, self_attention)),
-        gdn_layer=mixer_layer(ModuleSpec(GatedDeltaNet, submodules=delta_net)),
-        mamba_layer=ModuleSpec(_MambaLayer, submodules=MambaLayerSubmodules(norm, mamba_mixer, residual_sum)),
-        mlp_layer=mlp_layer(partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row))),
-        moe_layer=mlp_layer(moe),
-        final_norm=norm,
-    )
-    return ModuleSpec(HybridStack, submodules=layers)
-
-
-def build_model(
-    model: Architecture, layout: Layout, place: Place, config: TransformerConfig, kernels: Kernels
-) -> HybridModel:
-    """Parameters are left unfilled. megatron-core's process groups must exist."""
-    stages = layout.stages(model)
-    built = HybridModel(
-        config,
-        _stack_spec(model, kernels),
-        vocab_size=model.embedding_weight.shard_shape(layout.tp)[0] * layout.tp,
-        max_sequence_length=model.context,
-        hybrid_layer_pattern="|".join("".join(layer.kind.symbol for layer in stage) for stage in stages),
-        pre_process=place.pp == 0,
-        post_process=place.pp == layout.pp - 1,
-        share_embeddings_and_output_weights=model.tied,
-        position_embedding_type="none",  # PackedAttention rotates, by each row's own position
-    )
-    if place.pp == 0 and model.embedding_scale != 1:
-        built.embedding.register_forward_hook(lambda _module, _inputs, output: output * model.embedding_scale)
-    earlier = sum(isinstance(layer.kind, Experts) for stage in stages[: place.pp] for layer in stage)
-    for index, router in enumerate((m for m in built.modules() if isinstance(m, Router)), earlier):
-        router.index = index
-    for mixer in (m for m in built.modules() if isinstance(m, MambaMixer)):
-        mixer.norm.eps = model.norm_eps  # megatron-core fixes it at 1e-5
-    return built
-
-
-def wrap_in_ddp(built: HybridModel, config: TransformerConfig, muon: bool, overlap: bool) -> DistributedDataParallel:
-    """Moves the trained parameters into flat buffers, which the optimizer divides among the data-parallel ranks."""
-    ddp = DistributedDataParallelConfig(
-        use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=overlap
-    )
-    buffers = None
-    if muon:  # it needs whole matrices, so the buffers are laid out to be divided between them
-        lay_out = configure_ddp_for_layer_wise_optimizer([built], ddp, use_layer_wise_distributed_optimizer=True)
-        buffers = lay_out(
-            [parameter for parameter in built.parameters() if parameter.requires_grad],
-            None,
-            parallel_state.get_data_parallel_world_size(with_context_parallel=True),
-            ddp,
-            parallel_state.get_expert_data_parallel_world_size(),
-        )
-    model = DistributedDataParallel(config, ddp, built, full_param_layout=buffers)
-    config.finalize_model_grads_func = lambda chunks, _tokens, **kwargs: finalize_model_grads(chunks, None, **kwargs)
-    config.no_sync_func = model.no_sync
-    return model
-
-
-def match_parameters(built: HybridModel, shards: list[Shard]) -> list[tuple[Shard, torch.nn.Parameter]]:
-    """Pair each row of the weight table with its parameter, and hold the two against each other."""
-    # Transformer Engine keeps a rank's experts in one module, as weight0, weight1 and so on.
-    grouped = re.compile(r"experts\.(linear_fc\d)\.weight(\d+)$")
-    found = {grouped.sub(r"experts.local_experts.\2.\1.weight", name): p for name, p in built.named_parameters()}
-    expected = {(shard.name, shard.shape) for shard in shards}
-    if differ := expected ^ {(name, tuple(parameter.shape)) for name, parameter in found.items()}:
-        raise RuntimeError(f"The weight table and megatron-core's model differ in: {sorted(differ)}")
-    return [(shard, found[shard.name]) for shard in shards]
+def _rope(source: Source, device: torch.device) -> Rope | None:
+    attention = source.architecture.first(Attention)
+    if attention is None or not source.architecture.rope:
+        return None
+    return Rope(source.transformers_config().get_text_config(), attention.head_size, device)

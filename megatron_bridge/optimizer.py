@@ -1,26 +1,24 @@
 """megatron-core's distributed optimizers, with their state seen as rectangles of Hugging Face tensors."""
 
-import collections
 import contextlib
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from megatron_bridge.cpu.adapt import cuda_type_names
-from megatron_bridge.layout import Shard
-from megatron_bridge.options import Adam
-from megatron_bridge.policy import Policy
-from megatron_bridge.weights.export import export
-from megatron_bridge.weights.parts import Parts, load, parts_of
-from megatron_bridge.weights.transport import Transport
+from megatron_bridge.model import Model
+from megatron_bridge.options import OptimizerOptions
+from megatron_bridge.spec.sharding import Shard
+from megatron_bridge.weights.views import WeightViews, load_views, views_of
 
-WEIGHT = "weight"  # the float32 master copy
-ADAM_STATE, MUON_STATE = ("exp_avg", "exp_avg_sq"), ("momentum_buffer",)
+MASTER_WEIGHT = "weight"  # the float32 master copy
+ADAM_STATE = ("exp_avg", "exp_avg_sq")
+MUON_STATE = ("momentum_buffer",)
 
 
 class _Slice(NamedTuple):
@@ -34,57 +32,44 @@ class _Slice(NamedTuple):
 
 
 class Optimizer:
-    def __init__(self, policy: Policy, adam: Adam) -> None:
-        self.policy, self.adam = policy, adam
-        options, on_cpu = policy.options, policy.world.device.type == "cpu"
-        config = OptimizerConfig(
-            optimizer="muon" if options.muon else "adam",
-            lr=0.0,
-            min_lr=0.0,
-            adam_beta1=adam.betas[0],
-            adam_beta2=adam.betas[1],
-            adam_eps=adam.eps,
-            bf16=policy.dtype == torch.bfloat16 or options.muon,  # Muon's wrapper takes float32 too, but only then
-            params_dtype=policy.dtype,
-            use_distributed_optimizer=True,
-            muon_nesterov=True,
-            muon_extra_scale_factor=0.2,  # updates as large as Adam's, so that one learning rate serves both
-            muon_split_qkv=False,  # whether it can split depends on TP, and the update must not
-            muon_fp32_matmul_prec="medium" if policy.dtype == torch.bfloat16 else "highest",
-        )
-        with cuda_type_names([p for _, p in policy.parameters]) if on_cpu else contextlib.nullcontext():
-            self.chain = get_megatron_optimizer(config, [policy.model], use_gloo_process_groups=False)
+    def __init__(self, model: Model, ddp: DistributedDataParallel, options: OptimizerOptions) -> None:
+        self.model = model
+        self.ddp = ddp
+        self.options = options
+        with contextlib.ExitStack() as stack:
+            if model.world.device.type == "cpu":
+                stack.enter_context(cuda_type_names([parameter for _, parameter in model.parameters]))
+            self.chain = get_megatron_optimizer(_megatron_config(model, options), [ddp], use_gloo_process_groups=False)
         self.members = list(_members(self.chain))
         self.slices = list(self._find_slices())
 
         for group in self._groups():
-            group["weight_decay"] = adam.weight_decay * group["wd_mult"]
+            group["weight_decay"] = options.weight_decay * group["wd_mult"]
             if "fused" in group:  # torch's Adam; Transformer Engine's always is
                 group["fused"] = True
         for part in self.slices:
-            if options.quantize and part.parameter.dtype == torch.float32:
+            if model.options.quantize and part.parameter.dtype == torch.float32:
                 part.master.data = part.master.clone()  # it is a view of the parameter, which is about to be rounded
             # State is made now, so that a checkpoint can be read into it and step 1 needs no less memory than step 2.
             kinds = ADAM_STATE if "betas" in part.inner.defaults else MUON_STATE
             part.inner.state[part.master] = {kind: torch.zeros_like(part.master) for kind in kinds}
         self._set_updates(0)
 
-        if (
-            policy.dtype != torch.float32
-        ):  # the masters were copied from parameters that may be narrower than the source
-            wide = {name for name, stored in policy.source.stored.items() if stored.dtype != "BF16"}
-            load(policy.source, {box: view for box, view in self.state()[WEIGHT].items() if box.tensor in wide})
-        policy.quantize()
-        if options.keep_reference:
-            policy.keep_as_reference()
+        if model.dtype != torch.float32:  # the masters are copies of parameters that may be narrower than the source
+            wider = {name for name, stored in model.source.stored.items() if stored.dtype != "BF16"}
+            load_views(
+                model.source, {box: view for box, view in self.state()[MASTER_WEIGHT].items() if box.tensor in wider}
+            )
+        model.quantizer.round_parameters()
 
     def _groups(self) -> Iterator[dict[str, Any]]:
-        return (group for member in self.members for group in member.optimizer.param_groups)
+        for member in self.members:
+            yield from member.optimizer.param_groups
 
     def _find_slices(self) -> Iterator[_Slice]:
         for member in self.members:
-            owned = {master for group in member.optimizer.param_groups for master in group["params"]}
-            for shard, parameter in self.policy.parameters:
+            owned = set().union(*(group["params"] for group in member.optimizer.param_groups))
+            for shard, parameter in self.model.parameters:
                 if parameter in getattr(member, "model_param_gbuf_map", ()):
                     start = member._get_model_param_range_map(parameter)["param"].start
                     group, index = member.model_param_group_index_map[parameter]
@@ -103,21 +88,21 @@ class Optimizer:
             if "bias_correction" in group:
                 group["step"] = updates
 
-    def state(self, copies: bool = True) -> dict[str, Parts]:
+    def state(self, copies: bool = True) -> dict[str, WeightViews]:
         """Views of the master weights and the moments. Without copies, all ranks together hold each element once."""
-        state: dict[str, Parts] = {kind: {} for kind in (WEIGHT, *ADAM_STATE, *MUON_STATE)}
+        state: dict[str, WeightViews] = {kind: {} for kind in (MASTER_WEIGHT, *ADAM_STATE, *MUON_STATE)}
         for part in self.slices:
-            for kind, tensor in {WEIGHT: part.master, **part.inner.state[part.master]}.items():
+            for kind, tensor in {MASTER_WEIGHT: part.master, **part.inner.state[part.master]}.items():
                 if kind in state and (copies or not part.shard.copy):
-                    state[kind].update(parts_of(part.shard, tensor, part.start))
+                    state[kind].update(views_of(part.shard, tensor, part.start))
         return state
 
-    def gradients(self) -> Parts:
+    def gradients(self) -> WeightViews:
         """Views of the reduced gradient, for the slices that this rank updates."""
-        parts: Parts = {}
+        parts: WeightViews = {}
         for part in self.slices:
             gradient = vars(part.parameter)["main_grad"].view(-1)[part.start : part.start + part.master.numel()]
-            parts.update(parts_of(part.shard, gradient, part.start))
+            parts.update(views_of(part.shard, gradient, part.start))
         return parts
 
     def resume(self, updates: int) -> None:
@@ -125,19 +110,8 @@ class Optimizer:
         self._set_updates(updates)
         for member in self.members:
             member._copy_main_params_to_model_params()
-        self.policy.model.start_param_sync(force_sync=True)
-        self.policy.quantize()
-
-    def export(self, folder: Path) -> None:
-        """Write the model as a Hugging Face folder. Rank 0 is sent the master weights, and holds one file's worth."""
-        policy, masters = self.policy, self.state(copies=False)[WEIGHT]
-        trained = set().union(*policy.world.gather({box.tensor for box in masters}))
-        shapes = {name: shape for name, shape in policy.table.tensors.items() if name in trained}
-        tensors = Transport(policy.world, shapes, masters, only_to=0).stream()
-        if policy.world.rank == 0:
-            export(policy.source, folder, tensors, policy.options, updated=self.updates > 0)
-        else:
-            collections.deque(tensors, 0)
+        self.ddp.start_param_sync(force_sync=True)
+        self.model.quantizer.round_parameters()
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -145,16 +119,35 @@ class Optimizer:
         self.chain.prepare_grads()
         norm = float(self.chain.get_grad_norm())
         if math.isfinite(norm):
-            if norm > self.adam.max_grad_norm and self.slices:
+            if norm > self.options.max_grad_norm and self.slices:
                 gradients: list[Any] = [part.master.grad for part in self.slices]
-                torch._foreach_mul_(gradients, self.adam.max_grad_norm / (norm + 1e-6))
+                torch._foreach_mul_(gradients, self.options.max_grad_norm / (norm + 1e-6))
             for group in self._groups():
                 group["lr"] = lr
             self.chain.step_with_ready_grads()
-            self.policy.quantize()
+            self.model.quantizer.round_parameters()
             self.updates += 1
         self.chain.zero_grad()
         return norm
+
+
+def _megatron_config(model: Model, options: OptimizerOptions) -> OptimizerConfig:
+    is_bfloat16 = model.dtype == torch.bfloat16
+    return OptimizerConfig(
+        optimizer="muon" if model.options.muon else "adam",
+        lr=0.0,
+        min_lr=0.0,
+        adam_beta1=options.betas[0],
+        adam_beta2=options.betas[1],
+        adam_eps=options.eps,
+        bf16=is_bfloat16 or model.options.muon,  # Muon's wrapper takes float32 too, but only then
+        params_dtype=model.dtype,
+        use_distributed_optimizer=True,
+        muon_nesterov=True,
+        muon_extra_scale_factor=0.2,  # updates as large as Adam's, so that one learning rate serves both
+        muon_split_qkv=False,  # whether it can split depends on TP, and the update must not
+        muon_fp32_matmul_prec="medium" if is_bfloat16 else "highest",
+    )
 
 
 def _members(optimizer: Any) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""How a policy is built and trained, apart from its layout. Needs no torch."""
+"""How a model is built and trained, apart from its layout. Needs no torch."""
 
 import dataclasses
 import importlib.util
@@ -8,12 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from megatron_bridge.errors import UserError, did_you_mean
-from megatron_bridge.formats import Format
-from megatron_bridge.lora import Lora, is_adapter
+from megatron_bridge.lora.factors import Lora, is_adapter
+from megatron_bridge.quantization.formats import Format
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.layout import Layout
+
+VALUE_BYTES = {"float32": 4, "bfloat16": 2}
 
 
-@dataclass(frozen=True)
-class Options:
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
     dtype: Literal["float32", "bfloat16"] = "float32"
     recompute: Literal["none", "selective", "full"] = "none"
     micro_batch_tokens: int = 2048  # on one rank: a micro-batch holds cp times as many
@@ -24,8 +28,19 @@ class Options:
     quantize: Format | None = None
     muon: bool = False  # for the matrices inside the layers; all else is Adam's
     entropy_gradient: bool = False  # the loss may depend on the entropy
-    keep_reference: bool = False  # the starting weights stay available, for a KL term
     megatron: Mapping[str, Any] = field(default_factory=dict)  # fields of TransformerConfig
+
+    @property
+    def value_bytes(self) -> int:
+        return VALUE_BYTES[self.dtype]
+
+    def weight_table(self, model: Architecture) -> Architecture:
+        """The model with all its parameters, the adapters too."""
+        return self.lora.added_to(model) if self.lora else model
+
+    def shares_prefixes(self, model: Architecture, layout: Layout) -> bool:
+        """Whether what sequences begin with in common goes through the model once."""
+        return self.share_prompts and layout.cp == 1 and not model.recurrent
 
     def trains(self, parameter: str) -> bool:
         if self.lora:
@@ -33,9 +48,9 @@ class Options:
         return not (self.freeze_router and parameter.endswith("router.weight"))
 
 
-@dataclass(frozen=True)
-class Adam:
-    """Muon shares the weight decay and the clipping."""
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions:
+    """Adam's. Muon shares the weight decay and the clipping."""
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8

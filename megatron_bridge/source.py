@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from megatron_bridge.architecture import HEAD, Architecture
 from megatron_bridge.errors import UserError
 from megatron_bridge.families import architecture_of
-from megatron_bridge.families.config import Config, first_layers, overridden
-from megatron_bridge.table import Shape
+from megatron_bridge.families.hf_config import HfConfig, first_layers, overridden
+from megatron_bridge.spec.architecture import HEAD, Architecture
+from megatron_bridge.spec.table import Shape
 
 INDEX = "model.safetensors.index.json"
 # Weights in other formats would go stale beside the trained ones.
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".gguf", ".onnx", ".index.json")
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     file: Path
     shape: Shape
     dtype: str  # as safetensors spells it: BF16, F32
@@ -36,23 +36,23 @@ class Source:
     name: str  # as the user gave it
     folder: Path
     config: dict[str, Any]  # config.json, with the user's overrides
-    stored: dict[str, Stored]
+    stored: dict[str, StoredTensor]
     architecture: Architecture
 
     @staticmethod
     def open(model: str, overrides: Mapping[str, Any] | None = None) -> "Source":
         """`model` is a folder or a hub id. Weights are fetched only once the config is known to be supported."""
         config = read_config(model, overrides)
-        architecture_of(Config(config))
+        architecture_of(HfConfig(config))
         folder = Path(model) if Path(model).is_dir() else _snapshot(model)
         stored = _read_headers(folder)
-        source = Source(model, folder.resolve(), config, stored, architecture_of(Config(config, frozenset(stored))))
+        source = Source(model, folder.resolve(), config, stored, architecture_of(HfConfig(config, frozenset(stored))))
         source._check_tensors()
         return source
 
     def shortened(self, layers: int) -> "Source":
         config = first_layers(self.config, layers)
-        return replace(self, config=config, architecture=architecture_of(Config(config, frozenset(self.stored))))
+        return replace(self, config=config, architecture=architecture_of(HfConfig(config, frozenset(self.stored))))
 
     def transformers_config(self) -> Any:
         from transformers import AutoConfig, PreTrainedConfig
@@ -96,8 +96,9 @@ class Source:
         if (self.folder / "additional_chat_templates").is_dir():
             shutil.copytree(self.folder / "additional_chat_templates", folder / "additional_chat_templates")
         config = copy.deepcopy(self.config)
-        for part in (config, config.get("text_config") or {}) if dtype else ():
-            part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
+        if dtype:
+            for part in (config, config.get("text_config") or {}):
+                part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
         if config != _read_json(self.folder / "config.json"):
             (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
@@ -117,9 +118,15 @@ class Source:
     def end_tokens(self) -> set[int]:
         """The ids that end a completion, according to the two config files."""
         generation = self.folder / "generation_config.json"
-        configs = (Config(self.config).text, _read_json(generation) if generation.exists() else {})
-        found = [config.get("eos_token_id") for config in configs]
-        return {token for ids in found if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
+        configs = (HfConfig(self.config).text, _read_json(generation) if generation.exists() else {})
+        tokens: set[int] = set()
+        for config in configs:
+            ids = config.get("eos_token_id")
+            if isinstance(ids, list):
+                tokens.update(ids)
+            elif ids is not None:
+                tokens.add(ids)
+        return tokens
 
 
 def read_config(model: str, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -175,7 +182,7 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / "model.safetensors"]
 
 
-def _read_headers(folder: Path) -> dict[str, Stored]:
+def _read_headers(folder: Path) -> dict[str, StoredTensor]:
     stored = {}
     for file in _weight_files(folder):
         if not file.is_file():
@@ -184,7 +191,7 @@ def _read_headers(folder: Path) -> dict[str, Stored]:
             with safe_open(file, "numpy") as tensors:
                 for name in tensors.keys():  # noqa: SIM118 (not a dict)
                     view = tensors.get_slice(name)
-                    stored[name] = Stored(file.absolute(), tuple(view.get_shape()), view.get_dtype())
+                    stored[name] = StoredTensor(file.absolute(), tuple(view.get_shape()), view.get_dtype())
         except (OSError, SafetensorError) as error:
             raise UserError(f"{file} is damaged or incomplete ({error}). Download or save it again.") from error
     return stored

@@ -1,20 +1,28 @@
-"""Hold a policy against transformers. This is for checks only: transformers never trains."""
+"""Hold a model against transformers. This is for checks only: transformers never trains."""
 
 import contextlib
+import itertools
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_bridge.packing import Sample
+from megatron_bridge.packing.packer import Batch
+from megatron_bridge.packing.sequence import Sequence
+from megatron_bridge.parallel.world import World
 from megatron_bridge.source import Source
-from megatron_bridge.table import Shape
-from megatron_bridge.weights.parts import Parts
-from megatron_bridge.world import World
+from megatron_bridge.spec.table import Shape
+from megatron_bridge.weights.views import WeightViews
+
+if TYPE_CHECKING:
+    from megatron_bridge.model import Model
+    from megatron_bridge.trainer import Trainer
 
 GPU_KERNELS = ("fla", "causal_conv1d", "mamba_ssm")
 
@@ -33,7 +41,7 @@ def without_gpu_kernels() -> Iterator[None]:
 
 
 @without_gpu_kernels()
-def reference(source: Source, samples: Sequence[Sample], weights: Sequence[float]) -> tuple[Tensor, dict[str, Tensor]]:
+def reference(source: Source, sequences: list[Sequence], weights: list[float]) -> tuple[Tensor, dict[str, Tensor]]:
     """The log-probs, and the gradient of their weighted sum by the checkpoint's names: in float32, on the CPU."""
     import transformers
     from transformers.core_model_loading import revert_weight_conversion
@@ -46,14 +54,54 @@ def reference(source: Source, samples: Sequence[Sample], weights: Sequence[float
     )
     model = auto.from_pretrained(source.folder, config=config, dtype=torch.float32)
     logprobs = []
-    for sample, weight in zip(samples, weights, strict=True):
-        ids = torch.tensor([*sample.prompt, *sample.completion])
-        logits = model(input_ids=ids[None], use_cache=False).logits[0, len(sample.prompt) - 1 : -1]
-        chosen = logits.log_softmax(-1).gather(1, ids[len(sample.prompt) :, None])[:, 0]
+    for sequence, weight in zip(sequences, weights, strict=True):
+        ids = torch.tensor(sequence.token_ids)
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+        chosen = logits.log_softmax(-1).gather(1, ids[1:, None])[sequence.loss_mask[1:], 0]
         (weight * chosen.sum()).backward()
         logprobs.append(chosen.detach())
     gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()}
     return torch.cat(logprobs), revert_weight_conversion(model, gradients)
+
+
+def compare_with_transformers(
+    source: Source, world: World, build_trainer: Callable[[], "Trainer"]
+) -> tuple[float, dict[str, float]]:
+    """The relative error of the log-probs and of each tensor's gradient, on two random prompts. Collective."""
+    random = np.random.default_rng(0)
+    vocab = source.architecture.vocab
+    prompts = [random.integers(vocab, size=length) for length in (23, 6)]
+    weights = [1.0, -0.5, 0.7, 0.3]
+    sequences = []
+    for (prompt, length), weight in zip(itertools.product(prompts, (1, 18)), weights, strict=True):
+        inputs = {"weights": np.full(length, weight, np.float32)}
+        sequences.append(Sequence.of(prompt, random.integers(vocab, size=length), loss_inputs=inputs))
+
+    expected_logprobs = torch.zeros(0)
+    expected_gradients: dict[str, Tensor] = {}
+    if world.rank == 0:
+        expected_logprobs, expected_gradients = reference(source, sequences, weights)
+    trainer = build_trainer()  # only now, so that the host never has both models
+    expected_logprobs = world.broadcast(expected_logprobs)
+    batch = trainer.model.packer.batch_of(sequences)
+    logprobs = gathered_logprobs(trainer.model, batch)
+    trainer.forward_backward(batch, lambda output, inputs: ((output.logprobs * inputs["weights"]).sum(), {}))
+
+    shapes = source.architecture.tensors
+    errors = relative_errors(
+        world, shapes, trainer.optimizer.gradients(), from_rank_0(world, shapes, expected_gradients)
+    )
+    return float((logprobs - expected_logprobs).norm() / expected_logprobs.norm()), errors
+
+
+def gathered_logprobs(model: "Model", batch: Batch) -> Tensor:
+    """Of every sequence's loss tokens, in the order of the sequences, on every rank."""
+    own: dict[int, np.ndarray] = {}
+    for micro_batch, logprobs in zip(batch.micro_batches, model.logprobs(batch), strict=False):
+        of_sequences = np.split(logprobs, np.cumsum(micro_batch.loss_token_counts)[:-1])
+        own.update(zip(micro_batch.sequence_ids, of_sequences, strict=False))
+    by_sequence = dict(model.world.all_gather_lists(list(own.items())))
+    return torch.from_numpy(np.concatenate([by_sequence[sequence_id] for sequence_id in sorted(by_sequence)]))
 
 
 def from_rank_0(world: World, shapes: Mapping[str, Shape], tensors: Mapping[str, Tensor]) -> Callable[[str], Tensor]:
@@ -68,7 +116,7 @@ def from_rank_0(world: World, shapes: Mapping[str, Shape], tensors: Mapping[str,
 
 
 def relative_errors(
-    world: World, shapes: Mapping[str, Shape], parts: Parts, expected: Callable[[str], Tensor]
+    world: World, shapes: Mapping[str, Shape], parts: WeightViews, expected: Callable[[str], Tensor]
 ) -> dict[str, float]:
     """|ours - expected| / |expected| for each tensor, over every copy of it; infinite if a part is on no rank."""
     by_tensor = defaultdict(list)

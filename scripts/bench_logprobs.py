@@ -15,7 +15,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_bridge.logprobs import TILE, token_logprobs
+from megatron_bridge.logprobs import token_logprobs
+from megatron_bridge.spec.kernels import LOGPROB_TILE
 
 
 def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -42,7 +43,8 @@ def measure(name: str, tokens: int, hidden_size: int, vocab: int, repeats: int) 
     weight = torch.randn(vocab, hidden_size, device=device, dtype=dtype).mul_(hidden_size**-0.5).requires_grad_()
     targets = torch.randint(vocab, (tokens,), device=device)
     function = {"plain log_softmax": plain, "token_logprobs": token_logprobs, "Liger": liger}[name]
-    before, times = torch.cuda.memory_allocated() if cuda else host_bytes("VmRSS"), []
+    before = torch.cuda.memory_allocated() if cuda else host_bytes("VmRSS")
+    times = []
     for _ in range(repeats):
         hidden.grad = weight.grad = None
         started = time.perf_counter()
@@ -57,7 +59,7 @@ def time_tiles(tiles: list[tuple[int, int]], *sizes: int) -> dict[str, float]:
     """The seconds of token_logprobs with each tile."""
     seconds = {}
     for tokens, rows in tiles:
-        TILE.update(cpu=(tokens, rows), cuda=(tokens, rows))
+        LOGPROB_TILE.update(cpu=(tokens, rows), cuda=(tokens, rows))
         seconds[f"{tokens}x{rows}"], _ = measure("token_logprobs", *sizes)
     return seconds
 

@@ -18,29 +18,32 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from megatron_bridge.architecture import Architecture
-from megatron_bridge.checkpoint.save import Coordinator, Report, Saver, Shares
+from megatron_bridge.checkpoint.save import CheckpointSaver, RankWriter, SaveCoordinator, WriteReport
 from megatron_bridge.families import architecture_of
-from megatron_bridge.families.config import Config
-from megatron_bridge.layout import Layout, Place, check_layout
+from megatron_bridge.families.hf_config import HfConfig
+from megatron_bridge.parallel.world import World
 from megatron_bridge.source import read_config
-from megatron_bridge.weights.parts import Parts, parts_of
-from megatron_bridge.world import World
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.layout import Layout, Place
+from megatron_bridge.spec.layout_rules import check_layout
+from megatron_bridge.spec.sharding import shards_of
+from megatron_bridge.weights.views import WeightViews, views_of
 
 KINDS = ("weight", "exp_avg", "exp_avg_sq")
 
 
-def state_of(model: Architecture, layout: Layout, rank: int, device: torch.device) -> dict[str, Parts]:
+def state_of(model: Architecture, layout: Layout, rank: int, device: torch.device) -> dict[str, WeightViews]:
     """Adam's state as the distributed optimizer divides it: one flat range of a TP shard's parameters to each rank."""
     dp_rank, tp_rank = divmod(rank, layout.tp)
-    shards = layout.shards(model, Place(tp=tp_rank, etp=tp_rank))
+    shards = shards_of(model, layout, Place(tp=tp_rank, etp=tp_rank))
     each = math.ceil(sum(math.prod(shard.shape) for shard in shards) / layout.dp)
-    state: dict[str, Parts] = {kind: {} for kind in KINDS}
+    state: dict[str, WeightViews] = {kind: {} for kind in KINDS}
     start = dp_rank * each
     for shard in shards:
-        first, last = max(start, 0), min(start + each, math.prod(shard.shape))
+        first = max(start, 0)
+        last = min(start + each, math.prod(shard.shape))
         for kind in KINDS if first < last and not shard.copy else ():
-            state[kind].update(parts_of(shard, torch.rand(last - first, device=device), first))
+            state[kind].update(views_of(shard, torch.rand(last - first, device=device), first))
         start -= math.prod(shard.shape)
     return state
 
@@ -52,17 +55,19 @@ def measure(model: Architecture, tp: int, folder: Path, repeats: int) -> None:
     folder = Path(world.broadcast(tempfile.mkdtemp(dir=folder) if world.rank == 0 else ""))
     state = state_of(model, layout, world.rank, world.device)
     flat = {f"{kind}.{box}": view for kind, parts in state.items() for box, view in parts.items()}
-    saver, plain, waits = Saver(world, state, model.tensors), [], []
+    saver = CheckpointSaver(world, state, model.tensors)
+    plain = []
+    waits = []
 
     def save() -> None:
         saver.snapshot()
         saver.write(folder / "ours", {})
 
     def slowest(action: Callable[[], object]) -> float:
-        world.gather(None)
+        world.barrier()
         started = time.perf_counter()
         action()
-        return max(world.gather(time.perf_counter() - started))
+        return max(world.all_gather(time.perf_counter() - started))
 
     for _ in range(repeats):
         plain.append(slowest(lambda: dcp.save(flat, checkpoint_id=folder / "plain", process_group=world.host_group)))
@@ -79,22 +84,23 @@ def measure(model: Architecture, tp: int, folder: Path, repeats: int) -> None:
             f"({median(waits[1:]) / median(plain):.2f}; first save {waits[0]:.3f} s), "
             f"busiest rank {busiest / 2**20:.0f} MiB"
         )
-    world.gather(None)
+    world.barrier()
 
 
 def simulate(model: Architecture, layout: Layout, folder: Path) -> None:
     """Rank 0's real code on every rank's real list of rectangles. No tensor is written, and there is no network."""
     check_layout(model, layout)
-    first, repeated = [], []
+    first = []
+    repeated = []
     for rank in range(layout.ranks):
-        items = Shares(
+        items = RankWriter(
             state_of(model, layout, rank, torch.device("meta")), model.tensors, rank, torch.device("cpu")
         ).items
         files = {f"__{rank}_0.distcp": (1 << 30, rank)}
         index = [(item, _StorageInfo(f"__{rank}_0.distcp", i << 20, 1 << 20)) for i, item in enumerate(items)]
-        first.append(pickle.dumps(Report(files, index)))
-        repeated.append(pickle.dumps(Report(files)))
-    coordinator = Coordinator()
+        first.append(pickle.dumps(WriteReport(files, index)))
+        repeated.append(pickle.dumps(WriteReport(files)))
+    coordinator = SaveCoordinator()
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         for name, messages in (("first", first), ("repeated", repeated)):
             Path(scratch, "partial").mkdir()
@@ -102,7 +108,8 @@ def simulate(model: Architecture, layout: Layout, folder: Path) -> None:
             failure = coordinator.finish(
                 Path(scratch, "partial"), Path(scratch, name), [*map(pickle.loads, messages)], {}
             )
-            seconds, received = time.perf_counter() - started, sum(map(len, messages)) / 1024
+            seconds = time.perf_counter() - started
+            received = sum(map(len, messages)) / 1024
             print(
                 failure
                 or f"{layout.ranks} simulated ranks, {name} save: rank 0 works {seconds:.3f} s on {received:.0f} KiB"
@@ -117,7 +124,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="At least 2.")
     parser.add_argument("--simulate", type=int, metavar="RANKS")
     args = parser.parse_args()
-    model = architecture_of(Config(read_config(args.model)))
+    model = architecture_of(HfConfig(read_config(args.model)))
     args.folder.mkdir(parents=True, exist_ok=True)
     if args.simulate:
         simulate(model, Layout(args.simulate, args.tp), args.folder)

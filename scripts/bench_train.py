@@ -19,14 +19,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from grpo.rollout.records import read_rollouts
-from megatron_bridge.packing import Sample
+from grpo.rollout.records import from_line
+from grpo.types import Rollout
 from megatron_bridge.source import Source
+from megatron_bridge.weights.offload import Offloader
 
 Pass = Callable[[], float]  # leaves the gradient of the log-probs' sum, and returns that sum
 
 
-def with_transformers(source: Source, samples: list[Sample], dtype: str, _tokens: int) -> Pass:
+def with_transformers(source: Source, samples: list[Rollout], dtype: str, _tokens: int) -> Pass:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=dtype)
@@ -35,8 +36,8 @@ def with_transformers(source: Source, samples: list[Sample], dtype: str, _tokens
     def run() -> float:
         total = 0.0
         model.zero_grad(set_to_none=False)
-        for prompt, group in itertools.groupby(samples, lambda sample: sample.prompt.tolist()):
-            targets = pad_sequence([torch.tensor(s.completion).long() for s in group], True, -1).to(model.device)
+        for prompt, group in itertools.groupby(samples, lambda sample: sample.prompt_ids.tolist()):
+            targets = pad_sequence([torch.tensor(s.completion_ids).long() for s in group], True, -1).to(model.device)
             ids = torch.cat([targets.new_tensor(prompt).expand(len(targets), -1), targets[:, :-1].clamp(min=0)], 1)
             logits = model(input_ids=ids, use_cache=False, logits_to_keep=targets.shape[1]).logits.float()
             loss = -torch.nn.functional.cross_entropy(
@@ -49,35 +50,42 @@ def with_transformers(source: Source, samples: list[Sample], dtype: str, _tokens
     return run
 
 
-def with_policy(source: Source, samples: list[Sample], dtype: str, tokens: int) -> Pass:
-    from megatron_bridge.layout import Layout
-    from megatron_bridge.options import Options
-    from megatron_bridge.policy import Distribution, Policy, Scores
-    from megatron_bridge.world import World
+def with_trainer(source: Source, samples: list[Rollout], dtype: str, tokens: int) -> Pass:
+    from megatron_bridge.model import Model, TokenLogprobs
+    from megatron_bridge.options import ModelOptions, OptimizerOptions
+    from megatron_bridge.packing.sequence import Sequence
+    from megatron_bridge.parallel.world import World
+    from megatron_bridge.spec.layout import Layout
+    from megatron_bridge.trainer import Trainer
 
-    def loss(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-        return scores.logprobs.sum(), {"sum": scores.logprobs.detach().sum()}
+    def loss(output: TokenLogprobs, _inputs: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        return output.logprobs.sum(), {"sum": output.logprobs.detach().sum()}
 
-    options = Options("float32" if dtype == "float32" else "bfloat16", micro_batch_tokens=tokens)
-    policy = Policy(source, World.join(), Layout(), options)
-    return lambda: policy.backward(samples, loss, Distribution())["sum"]
+    options = ModelOptions(dtype="float32" if dtype == "float32" else "bfloat16", micro_batch_tokens=tokens)
+    trainer = Trainer(Model(source, World.join(), Layout(), options), OptimizerOptions())
+    # transformers has no optimizer here, so ours does not count either.
+    Offloader(trainer.optimizer_tensors(), but_not=trainer.parameter_tensors(), keep_values=False).offload()
+    sequences = [Sequence.of(sample.prompt_ids, sample.completion_ids) for sample in samples]
+    return lambda: trainer.forward_backward(trainer.model.packer.batch_of(sequences), loss)["sum"]
 
 
-PASSES = {"transformers": with_transformers, "ours": with_policy}
+PASSES = {"transformers": with_transformers, "ours": with_trainer}
 
 
 def measure(name: str, args: argparse.Namespace) -> tuple[float, float, float]:
     """The best seconds, the peak GiB with the model, and the mean log-prob."""
-    cuda, source = torch.cuda.is_available(), Source.open(args.model)
-    samples = [Sample(r.prompt_ids, r.completion_ids) for r in read_rollouts(args.rollouts, source.architecture)]
+    cuda = torch.cuda.is_available()
+    source = Source.open(args.model)
+    samples = [from_line(line, source.architecture)[0] for line in args.rollouts.read_bytes().splitlines()]
     tokens = args.micro_batch_tokens or (16384 if cuda else 768)
-    run, times = PASSES[name](source, samples, "bfloat16" if cuda else "float32", tokens), []
+    run = PASSES[name](source, samples, "bfloat16" if cuda else "float32", tokens)
+    times = []
     for _ in range(args.repeats):
         started = time.perf_counter()
         total = run()  # reading the sum waits for the device
         times.append(time.perf_counter() - started)
     peak = torch.cuda.max_memory_allocated() if cuda else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return min(times), peak / 2**30, total / sum(len(sample.completion) for sample in samples)
+    return min(times), peak / 2**30, total / sum(len(sample.completion_ids) for sample in samples)
 
 
 def main() -> None:

@@ -11,7 +11,11 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, GROUP, LR, EVAL_ROWS, EVAL_EVERY = 4, 8, 1e-5, 64, 5
+PROMPTS = 4
+GROUP = 8
+LR = 1e-5
+EVAL_ROWS = 64
+EVAL_EVERY = 5
 PROMPT_TOKENS = {"demo": 64, "gsm8k": 320, "long": 512}
 NEW_TOKENS = {"demo": 16, "gsm8k": 128, "long": 16}
 TRAINERS = ("ours", "ours-no-skip", *(f"{mode}-{n}" for mode in ("trl", "trl-vllm") for n in (1, 2, 4, 8, 16, 32)))
@@ -22,18 +26,18 @@ def wait_for_turn() -> None:
 
 
 def ours(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> None:
-    from grpo.commands.train import main
-    from grpo.run.record import Record
+    from grpo.cli.train import main
+    from grpo.run.progress import RunProgress
 
-    numbers = Record.steps
+    numbers = RunProgress.remaining_steps
 
-    def in_turns(run: Record) -> Iterator[int]:
+    def in_turns(run: RunProgress) -> Iterator[int]:
         wait_for_turn()
         for step in numbers(run):
             yield step
             wait_for_turn()
 
-    Record.steps = in_turns  # type: ignore[method-assign, assignment]
+    RunProgress.remaining_steps = in_turns  # type: ignore[method-assign, assignment]
     flags = (
         f"--model {MODEL} --steps {steps} --lr {LR} --prompts-per-step {PROMPTS} --group-size {GROUP} --save-every 0"
     )
@@ -52,7 +56,8 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
 
     from grpo.rewards import math_reward
 
-    uses_vllm, at_once = "vllm" in name, int(name.rpartition("-")[2])
+    uses_vllm = "vllm" in name
+    at_once = int(name.rpartition("-")[2])
     if uses_vllm:
         _make_vllm_work_for_trl()
     lines: list[dict[str, float]] = []

@@ -19,8 +19,8 @@ from statistics import fmean
 import psutil
 from bench_trainers import EVAL_ROWS, NEW_TOKENS, PROMPTS, TRAINERS
 
-from grpo.config import Data
-from grpo.data.sources import Arithmetic, open_rows
+from grpo.config.schema import DataSettings
+from grpo.data.row_store import Arithmetic, open_rows
 
 FILLER = "The weather was mild, and the market by the river was busy all day. " * 30  # brings a prompt to 512 tokens
 FASTEST_TRL = {"demo": "trl-8", "gsm8k": "trl-4", "long": "trl-vllm-2"}
@@ -28,7 +28,7 @@ PHASES = ("generate", "reward", "train", "swap")
 
 
 def write_data(folder: Path, workload: str, gsm8k: str, steps: int) -> None:
-    rows = open_rows(gsm8k if workload == "gsm8k" else Arithmetic.name, Data())
+    rows = open_rows(gsm8k if workload == "gsm8k" else Arithmetic.name, DataSettings())
     system = [] if workload == "gsm8k" else [{"role": "system", "content": "Answer briefly."}]
     lines = []
     for i in range(EVAL_ROWS + PROMPTS * steps):
@@ -45,7 +45,9 @@ class Contender:
     """A trainer's process, which stops itself before each step."""
 
     def __init__(self, name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> None:
-        self.name, self.metrics, self.log = name, folder / name / "metrics.jsonl", folder / f"{name}.log"
+        self.name = name
+        self.metrics = folder / name / "metrics.jsonl"
+        self.log = folder / f"{name}.log"
         script = Path(__file__).with_name("bench_trainers.py")
         command = [sys.executable, *map(str, (script, name, folder, workload, steps, int(evaluates)))]
         with self.log.open("w") as log:
@@ -80,17 +82,19 @@ class Contender:
 def report_steps(contenders: list[Contender]) -> None:
     print(f"{'':14}{'step, s':>9}{'ratio':>9}", *(f"{phase:>8}" for phase in (*PHASES, "other", "peak GiB", "length")))
     for contender in contenders:
-        step, phases = contender.mean("time/step"), [contender.mean(f"time/{phase}") for phase in PHASES]
-        figures = [step, contenders[0].mean("time/step") / step, *phases, step - sum(phases), contender.peak_gib()]
+        step = contender.mean("time/step")
+        phases = [contender.mean(f"time/{phase}") for phase in PHASES]
+        results = [step, contenders[0].mean("time/step") / step, *phases, step - sum(phases), contender.peak_gib()]
         print(
             f"{contender.name:14}",
-            *(f"{x:8.2f}" for x in [*figures, contender.mean("train/completion_length")]),
+            *(f"{x:8.2f}" for x in [*results, contender.mean("train/completion_length")]),
             flush=True,
         )
 
 
 def report_learning(contender: Contender, target: float) -> None:
-    steps, seconds = contender.steps(), 0.0
+    steps = contender.steps()
+    seconds = 0.0
     for number, step in enumerate(steps, 1):
         seconds += step["time/step"]
         if "eval/reward" in step:
@@ -111,7 +115,8 @@ def main() -> None:
     args.who = args.who or [FASTEST_TRL[args.workload], "ours", "ours-no-skip"]
     if args.steps < 1 or len(set(args.who)) < len(args.who):
         parser.error("--steps must be 1 or more, and --who must name each trainer once")
-    most, contenders = args.steps * (3 if args.target else 1), []
+    most = args.steps * (3 if args.target else 1)
+    contenders = []
     with tempfile.TemporaryDirectory() as scratch:
         write_data(Path(scratch), args.workload, args.gsm8k, most + 1)
         try:

@@ -1,12 +1,15 @@
-"""Holding log-probs and gradients against transformers, for many families and layouts in one launch."""
+"""Holding log-probs and gradients against transformers, for many families and layouts in one launch.
 
-import json
-from dataclasses import replace
+The records have single answers, random masks, episodes in pieces, and completions that begin alike.
+"""
+
+import base64
 
 import numpy as np
 import torch
 
 import reference
+import runs
 import tiny
 from ranks import on_ranks
 
@@ -28,56 +31,62 @@ def make_routes(records):
 
 def measure(jobs, records_file, before=None):
     """On each rank: the errors of each (family, case), against what transformers gave."""
-    from grpo.config import Settings
-    from grpo.rollout.records import read_rollouts
-    from grpo.update import Learner
-    from megatron_bridge.layout import Layout, check_layout
-    from megatron_bridge.optimizer import Optimizer
-    from megatron_bridge.options import Adam, Options
-    from megatron_bridge.packing import Sample
-    from megatron_bridge.policy import Distribution, Policy
-    from megatron_bridge.source import Source
-    from megatron_bridge.verify import relative_errors
-    from megatron_bridge.world import World
+    import on_rank
+    from megatron_bridge.spec.layout import AXES
+    from megatron_bridge.spec.layout_rules import check_layout
+    from megatron_bridge.verify import gathered_logprobs, relative_errors
 
     if before:
         before()
-    world, results = World.join(), {}
+    results = {}
     for family, case, folder, expected_file in jobs:
         print(family, case.name, flush=True)
         expected = torch.load(expected_file, weights_only=False)
-        source, layout = Source.open(str(folder)), Layout(*case[:6])
-        check_layout(source.architecture, layout)
-        options = Options(recompute=case.recompute, micro_batch_tokens=case.tokens, share_prompts=not case.plain)
-        policy = Policy(source, world, layout, options)
-        optimizer = Optimizer(policy, Adam())
-        rollouts = read_rollouts(records_file, source.architecture)
-        if case.replay:
-            rollouts = [replace(r, routed_experts=e) for r, e in zip(rollouts, expected["routes"], strict=True)]
+        settings = dict(dtype="float32", temperature=TEMPERATURE, max_grad_norm=1e9, router_replay=case.replay)
+        settings |= dict(recompute=case.recompute, micro_batch_tokens=case.tokens)
+        settings |= dict(share_prompts=not case.plain, skip_zero_advantages=not case.plain)
+        updates = on_rank.Updates(folder, {axis: getattr(case, axis) for axis in AXES}, **settings)
+        model = updates.trainer.model
+        check_layout(model.source.architecture, model.layout)
 
-        samples = [Sample(r.prompt_ids, r.completion_ids, r.routed_experts) for r in rollouts]
-        logprobs = torch.cat(policy.logprobs(samples, Distribution(TEMPERATURE)))
-        settings = dict(temperature=TEMPERATURE, router_replay=case.replay, skip_zero_advantages=not case.plain)
-        learner = Learner(optimizer, Settings.of(settings))
-        (batch,), distribution = learner.batches(rollouts)
-        figures = learner.gradient(batch, distribution)
-        errors = relative_errors(world, source.architecture.tensors, optimizer.gradients(), expected["gradients"].get)
-        errors["log-probs"] = (logprobs / expected["logprobs"] - 1).abs().max().item()
-        errors["loss"] = abs(figures["loss"] / expected["loss"] - 1)
-        errors["gradient norm"] = abs(optimizer.step(0.0) / expected["norm"] - 1)
+        (batch,) = updates.batches(routed(records_file) if case.replay else records_file)
+        logprobs = gathered_logprobs(model, batch)
+        expected_logprobs = torch.cat([expected["logprobs"][one.summary.key] for one in updates.plans[0].rollouts])
+        metrics = updates.run([batch])
+        gradients = updates.trainer.optimizer.gradients()
+        errors = relative_errors(model.world, model.source.architecture.tensors, gradients, expected["gradients"].get)
+        errors["log-probs"] = (logprobs / expected_logprobs - 1).abs().max().item()
+        errors["loss"] = abs(metrics["train/loss"] / expected["loss"] - 1)
+        errors["gradient norm"] = abs(metrics["train/grad_norm"] / expected["norm"] - 1)
         if case.plain:
-            errors["entropy"] = abs(figures["entropy"] / figures["tokens"] / expected["entropy"] - 1)
+            errors["entropy"] = abs(metrics["train/entropy"] / expected["entropy"] - 1)
+            errors["tokens"] = abs(metrics["train/tokens"] - sum(map(len, expected["logprobs"].values())))
         results[family, case] = errors
     return results
+
+
+def routed(records_file):
+    return records_file.with_suffix(".routed")
+
+
+def keys_of(records):
+    """Each one's group, sample and piece."""
+    keys = []
+    for record in records:
+        sample = record.get("sample", sum(key[0] == record["group"] for key in keys))
+        keys.append((record["group"], sample, sum(key[:2] == (record["group"], sample) for key in keys)))
+    return keys
 
 
 class Comparison:
     def __init__(self, models, scratch):
         self.models = models
         self.scratch = scratch
-        self.records = reference.with_alike_beginnings(reference.make_records())
-        self.records_file = scratch / "records.jsonl"
-        self.records_file.write_text("".join(json.dumps(record) + "\n" for record in self.records))
+        self.records = reference.with_alike_beginnings(reference.with_masks_and_pieces(reference.make_records()))
+        self.records_file = runs.write_records(scratch / "records.jsonl", self.records)
+        texts = [base64.b64encode(routes.astype("<i2").tobytes()).decode() for routes in make_routes(self.records)]
+        with_routes = [record | dict(routed_experts=text) for record, text in zip(self.records, texts, strict=True)]
+        runs.write_records(routed(self.records_file), with_routes)
         self.launches = {}
 
     def expected(self, family, replay):
@@ -88,7 +97,8 @@ class Comparison:
             routes = make_routes(self.records) if replay else None
             logprobs, loss, entropy = reference.backward(model, self.records, TEMPERATURE, routes)
             norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None]).item()
-            values = dict(logprobs=torch.cat(logprobs), loss=loss, entropy=entropy, norm=norm, routes=routes)
+            by_key = dict(zip(keys_of(self.records), logprobs, strict=True))
+            values = dict(logprobs=by_key, loss=loss, entropy=entropy, norm=norm)
             torch.save(values | dict(gradients=reference.gradients(model)), file)
         return file
 

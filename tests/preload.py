@@ -8,11 +8,12 @@ import os
 import torch
 
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
-modules = ["grpo.job", "grpo.commands.train", "transformers.models.auto.tokenization_auto", "torch.utils.tensorboard"]
+modules = ["grpo.job", "grpo.cli.train", "on_rank"]
+modules += ["transformers.models.auto.tokenization_auto", "torch.utils.tensorboard"]
 if importlib.util.find_spec("vllm"):
     modules += ["vllm.entrypoints.llm", "vllm.model_executor.models.llama"]
     if torch.cuda.is_available():  # the emulated one
-        modules += ["vllm.v1.worker.gpu_worker", "vllm.v1.worker.gpu.model_runner", "grpo.rollout.reload"]
+        modules += ["vllm.v1.worker.gpu_worker", "vllm.v1.worker.gpu.model_runner", "grpo.rollout.vllm.reload"]
         modules += [f"vllm.model_executor.models.{name}" for name in ("qwen3_moe", "qwen3_5", "nemotron_h")]
     else:
         modules += ["vllm.v1.worker.cpu_worker"]

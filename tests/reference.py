@@ -31,11 +31,51 @@ def make_records(seed=0, vocab=tiny.VOCAB):
 def with_alike_beginnings(records):
     """One more group, whose completions are equal, fork, fork again, or end inside each other."""
     completions = [[5, 6, 7, 8, 1], [5, 6, 9, 9, 9, 1], [5, 6], [5, 6, 7, 8, 1], [5, 6, 9, 4], [5, 6, 7, 8, 1, 3], [5]]
-    group = records[-1]["group"] + 1
+    group = max(record["group"] for record in records) + 1
     return records + [
         dict(group=group, prompt_ids=[3, 4, 5], completion_ids=ids, reward=i * i % 5)
         for i, ids in enumerate(completions)
     ]
+
+
+def with_masks_and_pieces(records, seed=0, vocab=tiny.VOCAB):
+    """Three more groups with random masks. An episode's later pieces go on from its first, or have another history."""
+    rng = random.Random(seed)
+
+    def tokens(count):
+        return [rng.randrange(vocab) for _ in range(count)]
+
+    added = []
+    first_group = max(record["group"] for record in records) + 1
+    for group, pieces_of_episodes in enumerate([(1, 3, 2), (2, 1), (1, 1, 2)], first_group):
+        prompt = tokens(rng.randint(1, 12))
+        beginning = tokens(4)  # of each first piece, under masks that differ
+        for sample, pieces in enumerate(pieces_of_episodes):
+            episode = dict(group=group, sample=sample, reward=rng.random())
+            piece = dict(prompt_ids=prompt, completion_ids=beginning + tokens(rng.randint(1, 14)))
+            for number in range(pieces):
+                mask = [int(rng.random() < 0.6) for _ in piece["completion_ids"]]
+                mask[rng.randrange(len(mask))] = 1
+                logprobs = [-rng.uniform(3, 7) * counts for counts in mask]
+                added.append(episode | piece | dict(loss_mask=mask, logprobs=logprobs))
+                history = tokens(7) if number else piece["prompt_ids"] + piece["completion_ids"][:3]
+                piece = dict(prompt_ids=history, completion_ids=tokens(rng.randint(1, 9)))
+    for record in (added[2], added[-3]):  # a piece, and a whole episode, with nothing to train on
+        record["loss_mask"] = record["logprobs"] = [0] * len(record["loss_mask"])
+    rng.shuffle(added)  # pieces need not be neighbours
+    return records + added
+
+
+def mask_of(record):
+    return torch.tensor(record.get("loss_mask", [1] * len(record["completion_ids"])), dtype=torch.bool)
+
+
+def episodes_of(records):
+    """Lists of pieces."""
+    episodes = {}
+    for line, record in enumerate(records):
+        episodes.setdefault((record["group"], record.get("sample", f"line {line}")), []).append(record)
+    return list(episodes.values())
 
 
 def completion_logprobs(model, record, temperature=1.0):
@@ -73,26 +113,27 @@ def force_routes(model, record, routes):
 
 
 def backward(model, records, temperature=1.0, routes=None):
-    """Leaves the gradient in the model. Returns the log-probs, the loss and the mean entropy."""
-    tokens = sum(len(record["completion_ids"]) for record in records)
+    """Leaves the gradient in the model. Returns the unmasked log-probs, the loss and the mean entropy."""
+    tokens = sum(int(mask_of(record).sum()) for record in records)
     logprobs, total, entropy = [], 0.0, 0.0
     for i, record in enumerate(records):
-        rewards = [other["reward"] for other in records if other["group"] == record["group"]]
+        rewards = [first["reward"] for first, *_ in episodes_of(records) if first["group"] == record["group"]]
         spread = statistics.stdev(rewards) + 1e-6
         advantage = (record["reward"] - statistics.mean(rewards)) / spread if len(set(rewards)) > 1 else 0.0
         hooks = force_routes(model, record, routes[i]) if routes else []
+        mask = mask_of(record).to(model.device)
         everything = completion_logprobs(model, record, temperature)
         new = chosen(everything, record)
         old = new.detach()
         ratio = (new - old).exp()
         weight = (old - old.new_tensor(record["logprobs"])).exp().clamp(max=2) if "logprobs" in record else 1
-        loss = -(weight * torch.min(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage)).sum() / tokens
+        loss = -(weight * torch.min(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage))[mask].sum() / tokens
         loss.backward()
         for hook in hooks:
             hook.remove()
-        logprobs.append(old.cpu())
+        logprobs.append(old[mask].cpu())
         total += loss.item()
-        entropy -= (everything.exp() * everything).sum().item() / tokens
+        entropy -= (everything.exp() * everything)[mask].sum().item() / tokens
     return logprobs, total, entropy
 
 

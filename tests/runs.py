@@ -2,10 +2,12 @@
 
 import importlib
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
@@ -33,7 +35,7 @@ def flags(**settings):
 
 def wipe(model):
     """What sleep does on a GPU. A CPU's packed layers keep their weights out of reach, in a kernel."""
-    from grpo.rollout.cpu_weights import plain_linear
+    from grpo.rollout.vllm.cpu.packed_weights import plain_linear
 
     for parameter in model.parameters():
         parameter.data.fill_(torch.nan)
@@ -42,16 +44,39 @@ def wipe(model):
             layer.cpu_linear = None
 
 
-def _main(command, argv, before):
-    from grpo.rollout.engine import Engine
+def watch_the_warm_up():
+    """On a rank: fail if it changes a weight or an RNG."""
+    from grpo import job
 
-    load = Engine.load_weights
+    warm_up = job.warm_up
+
+    def state(trainer):
+        tensors = [parameter.detach().cpu().clone() for _, parameter in trainer.model.parameters]
+        tensors += [torch.get_rng_state(), torch.tensor(np.random.get_state()[1].astype(np.int64))]
+        if trainer.model.world.device.type == "cuda":
+            tensors.append(torch.cuda.get_rng_state())
+        return tensors, np.random.get_state()[2], random.getstate()
+
+    def watched(trainer, *args):
+        tensors, *positions = state(trainer)
+        warm_up(trainer, *args)
+        tensors_after, *positions_after = state(trainer)
+        assert all(map(torch.equal, tensors, tensors_after)) and positions == positions_after
+        print("The warm-up changed nothing", flush=True)
+
+    job.warm_up = watched
+
+
+def _main(command, argv, before):
+    from grpo.rollout.vllm.engine import Engine
+
+    load = Engine.update_weights
     if not torch.cuda.is_available():
-        Engine.load_weights = lambda engine, tensors: (wipe(engine.model), load(engine, tensors))
+        Engine.update_weights = lambda engine, tensors: (wipe(engine.model), load(engine, tensors))
     sys.argv = [f"{command}.py", *argv]
     if before:
         before()
-    importlib.import_module(f"grpo.commands.{command}").main(argv)
+    importlib.import_module(f"grpo.cli.{command}").main(argv)
 
 
 def start(command, argv, ranks=1, nodes=1, before=None):
@@ -94,11 +119,15 @@ def run(command, **options):
     return result.stdout
 
 
+def write_records(file, records):
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return file
+
+
 def write_replay(folder, steps):
     folder.mkdir()
     for step in range(1, steps + 1):
-        text = "".join(json.dumps(record) + "\n" for record in reference.make_records(step))
-        (folder / f"step_{step:06}.jsonl").write_text(text)
+        write_records(folder / f"step_{step:06}.jsonl", reference.make_records(step))
     return folder
 
 

@@ -9,13 +9,12 @@ import os
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 
+import plain_head
 import reference
 import runs
-import test_logprobs
 import tiny
 from megatron_bridge.logprobs import token_logprobs_and_entropy
 from megatron_bridge.verify import without_gpu_kernels
@@ -41,18 +40,18 @@ def needs(module):
 
 def compare_logprobs():
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 1e-2)):
-        hidden, weight, targets = test_logprobs.inputs(300, 20_000, 19_990, dtype, DEVICE)
+        hidden, weight, targets = plain_head.inputs(300, 20_000, 19_990, dtype, DEVICE)
         ours = token_logprobs_and_entropy(hidden, weight, targets, temperature=0.7, vocab_size=19_990)
-        theirs = test_logprobs.plain(hidden, weight, targets, 0.7, 19_990)
-        gradients = (test_logprobs.with_gradients(outputs, hidden, weight) for outputs in (ours, theirs))
-        test_logprobs.assert_close(*gradients, tolerance)
+        theirs = plain_head.plain(hidden, weight, targets, 0.7, 19_990)
+        gradients = (plain_head.with_gradients(outputs, hidden, weight) for outputs in (ours, theirs))
+        plain_head.assert_close(*gradients, tolerance)
 
 
 def compare_rotations():
     """With transformers' own, on queries that are a slice of a wider tensor; whole heads, and a part of each."""
     from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb
 
-    from megatron_bridge.layers.attention import _rotate
+    from megatron_bridge.modules.packed_attention import _rotate
 
     for head_size, rotated in ((128, 128), (256, 64), (80, 80)):
         wide = torch.randn(37, 3, 2 * head_size, device=DEVICE, requires_grad=True)
@@ -62,17 +61,19 @@ def compare_rotations():
         ours = _rotate(x, angles.cos(), angles.sin())
         theirs, _ = apply_rotary_pos_emb(x, x, both_halves.cos(), both_halves.sin())
         weights = torch.randn_like(x)
-        test_logprobs.assert_close(*([y, *torch.autograd.grad(y, wide, weights)] for y in (ours, theirs)))
+        plain_head.assert_close(*([y, *torch.autograd.grad(y, wide, weights)] for y in (ours, theirs)))
 
 
 def compare_attention():
     """One call for all spans against a mask written out, where completions see a shared prompt."""
-    from megatron_bridge import packing
-    from megatron_bridge.layers.attention import PackedAttention
-    from megatron_bridge.layers.context import context_of
+    import on_rank
+    from megatron_bridge.modules.context import context_of
+    from megatron_bridge.modules.packed_attention import PackedAttention
+    from megatron_bridge.packing.micro_batch import pack
+    from megatron_bridge.packing.schedule import Segment
 
-    samples = [packing.Sample(np.arange(9), np.arange(start, start + length)) for start, length in ((0, 7), (9, 30))]
-    batch = packing.pack(samples, [packing.Segment((0, 1), 44)])
+    sequences = {0: on_rank.sequence(9, 7), 1: on_rank.sequence(9, 30, first=9)}
+    batch = pack(sequences, [Segment((0, 1), 44)], share_prefixes=True)
     visible = torch.ones(44, 44, dtype=torch.bool, device=DEVICE).tril()
     visible[15:, 9:15] = False
     attention = PackedAttention(None, 0.1, SimpleNamespace(cp=SimpleNamespace(size=lambda: 1)))
@@ -83,7 +84,7 @@ def compare_attention():
     scores = (0.1 * query @ key.mT).masked_fill(~visible, -torch.inf)
     theirs = (scores.softmax(-1) @ value).transpose(0, 1).flatten(1).bfloat16()
     weights = torch.randn_like(theirs)
-    test_logprobs.assert_close(*([y, *torch.autograd.grad(y, inputs, weights)] for y in (ours, theirs)), 1e-2)
+    plain_head.assert_close(*([y, *torch.autograd.grad(y, inputs, weights)] for y in (ours, theirs)), 1e-2)
 
 
 @pytest.mark.parametrize("compare", [compare_logprobs, compare_rotations, compare_attention])
@@ -92,21 +93,13 @@ def test_kernels(compare):
 
 
 def check_in_bfloat16(folders, replay):
-    from grpo.config import Settings
-    from grpo.rollout.records import read_rollouts
-    from grpo.trainer import build_trainer
-    from grpo.update import Learner
-    from megatron_bridge.layout import Layout
-    from megatron_bridge.source import Source
-    from megatron_bridge.world import World
+    import on_rank
 
-    world, settings, results = World.join(), Settings.of(dict(dtype="bfloat16")), {}
+    results = {}
     for family, folder in folders.items():
-        source = Source.open(str(folder))
-        learner = Learner(build_trainer(settings, source, world, Layout()), settings)
-        (batch,), distribution = learner.batches(read_rollouts(replay, source.architecture))
-        learner.gradient(batch, distribution)
-        results[family] = {box: view.cpu() for box, view in learner.optimizer.gradients().items()}
+        updates = on_rank.Updates(folder, dtype="bfloat16", max_grad_norm=1e9)
+        updates.run(updates.batches(replay))
+        results[family] = {box: view.cpu() for box, view in updates.trainer.optimizer.gradients().items()}
     return results
 
 
@@ -141,40 +134,35 @@ def test_checkpoints(models, tmp_path):
     assert runs.update_error(tmp_path / "parts", tmp_path / "whole", source) < 1e-2
 
 
-def park(folder):
-    from megatron_bridge.layout import Layout
-    from megatron_bridge.offload import Parking
-    from megatron_bridge.optimizer import Optimizer
-    from megatron_bridge.options import Adam, Options
-    from megatron_bridge.policy import Policy
-    from megatron_bridge.source import Source
-    from megatron_bridge.world import World
+def offload_and_onload(folder):
+    import on_rank
+    from megatron_bridge.weights.offload import Offloader
 
-    optimizer = Optimizer(Policy(Source.open(str(folder)), World.join(), Layout(), Options("bfloat16")), Adam())
-    views = [view for parts in (optimizer.policy.weights(), *optimizer.state().values()) for view in parts.values()]
-    expected, parking, before = (
-        [view.normal_().cpu().clone() for view in views],
-        Parking(views),
-        torch.cuda.memory_allocated(),
-    )
+    trainer = on_rank.trainer(folder, dtype="bfloat16")
+    views = [
+        view for parts in (trainer.model.weights(), *trainer.optimizer.state().values()) for view in parts.values()
+    ]
+    expected = [view.normal_().cpu().clone() for view in views]
+    offloader = Offloader(views)
+    before = torch.cuda.memory_allocated()
     for _ in range(2):
-        parking.park()
+        offloader.offload()
         assert all(view.untyped_storage().nbytes() == 0 for view in views)
         if DEVICE == "cuda":
-            assert parking.host.is_pinned()
-            assert before - torch.cuda.memory_allocated() >= 14 * optimizer.policy.source.architecture.parameters
-        parking.fetch()
+            assert offloader.host.is_pinned()
+            assert before - torch.cuda.memory_allocated() >= 14 * trainer.model.source.architecture.parameters
+        offloader.onload()
         assert all(view.cpu().equal(values) for view, values in zip(views, expected, strict=True))
 
 
 def test_offloading(models):
-    on_ranks(1, park, models("qwen3_moe"))
+    on_ranks(1, offload_and_onload, models("qwen3_moe"))
 
 
 def read_each_others_halves():
-    from megatron_bridge.table import Box
+    from megatron_bridge.parallel.world import World
+    from megatron_bridge.spec.table import Box
     from megatron_bridge.weights.transport import Transport
-    from megatron_bridge.world import World
 
     # NCCL refuses two ranks on one GPU, and within a node the transport does not need it.
     with mock.patch("torch.cuda.is_available", return_value=False):
@@ -208,7 +196,7 @@ ENDS_EARLY = dict(head_dim=64, eos_token_id=tiny.MANY_END_TOKENS)
         pytest.param("qwen3", dict(head_dim=64), {}, 1.05, id="dense"),
     ],
 )
-def test_taking_turns_with_vllm(models, tmp_path, family, sizes, settings, limit):
+def test_sharing_the_device_with_vllm(models, tmp_path, family, sizes, settings, limit):
     if DEVICE == "cpu" and "rollout_fp8" in settings:
         pytest.skip("needs a GPU")
     runs.train(model=models(family, **sizes), output=tmp_path, steps=4, offload=True, **settings)

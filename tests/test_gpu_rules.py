@@ -5,27 +5,29 @@ import dataclasses
 import pytest
 
 from architectures import CONFIGS
-from grpo.checks import check_engine
-from grpo.config import Settings
+from grpo.config.resolve import resolve
+from grpo.config.schema import Settings
 from grpo.machine import Machine
-from megatron_bridge import kernels
-from megatron_bridge.dispatch import uses_deep_ep
+from grpo.rollout.vllm.rules import check_engine
 from megatron_bridge.errors import UserError
 from megatron_bridge.families import architecture_of
-from megatron_bridge.families.config import Config
-from megatron_bridge.kernels import Kernels
-from megatron_bridge.layout import Layout
-from megatron_bridge.model import transformer_config
-from megatron_bridge.options import Options
+from megatron_bridge.families.hf_config import HfConfig
+from megatron_bridge.modules import libraries
+from megatron_bridge.modules.megatron_config import transformer_config
+from megatron_bridge.options import ModelOptions
+from megatron_bridge.spec import kernels
+from megatron_bridge.spec.dispatch import uses_deep_ep
+from megatron_bridge.spec.kernels import Kernels
+from megatron_bridge.spec.layout import Layout
 
 NODE = Machine(ranks=8, ranks_per_node=8, gpus=8)
 IMAGE = Kernels(cuda=True, transformer_engine=True, fla=True, mamba_ssm=True, deep_ep=True)
-MOE = architecture_of(Config(CONFIGS["Qwen/Qwen3-30B-A3B"]))
-HYBRID = architecture_of(Config(CONFIGS["Qwen/Qwen3.5-35B-A3B"]))
+MOE = architecture_of(HfConfig(CONFIGS["Qwen/Qwen3-30B-A3B"]))
+HYBRID = architecture_of(HfConfig(CONFIGS["Qwen/Qwen3.5-35B-A3B"]))
 
 
 def check(model, **values):
-    check_engine(Settings.of(dict(dtype="bfloat16") | values), model, NODE)
+    check_engine(resolve(Settings.of(values), model, "cuda"), model, NODE)
 
 
 def test_fp8_rollouts_need_whole_blocks_and_bfloat16():
@@ -60,8 +62,10 @@ def test_deep_ep_carries_experts_across_nodes(ep, ranks_per_node, dtype, changes
 
 
 def test_selective_recomputation_repeats_no_all_to_all(monkeypatch):
-    monkeypatch.setattr("megatron_bridge.model.TransformerConfig", dict)  # the real one asks for Transformer Engine
-    options = Options("bfloat16", recompute="selective")
+    monkeypatch.setattr(
+        "megatron_bridge.modules.megatron_config.TransformerConfig", dict
+    )  # the real one asks for Transformer Engine
+    options = ModelOptions(dtype="bfloat16", recompute="selective")
     fields = transformer_config(MOE, Layout(16, ep=16), options, IMAGE, deep_ep=True)
     assert fields["moe_token_dispatcher_type"] == "flex"
     assert "moe_act" in fields["recompute_modules"] and "moe" not in fields["recompute_modules"]
@@ -71,8 +75,9 @@ def test_selective_recomputation_repeats_no_all_to_all(monkeypatch):
     ("capability", "has_toolkit", "expected"), [((9, 0), True, True), ((9, 0), False, False), ((8, 0), False, True)]
 )
 def test_fla_is_used_on_hopper_only_where_its_backward_pass_can_compile(monkeypatch, capability, has_toolkit, expected):
-    monkeypatch.setattr(kernels, "_installed", lambda module: True)
+    monkeypatch.setattr(kernels, "is_installed", lambda module: True)
+    monkeypatch.setattr(libraries, "is_installed", lambda module: True)
     monkeypatch.setattr(kernels, "cuda_toolkit", lambda: "/cuda" if has_toolkit else None)
     found = Kernels.for_gpu(capability)
     assert found.fla == expected
-    assert any("CUDA toolkit" in advice for advice in found.missing_for(HYBRID)) != expected
+    assert any("CUDA toolkit" in advice for advice in libraries.missing_libraries(found, HYBRID)) != expected

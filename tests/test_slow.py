@@ -14,7 +14,7 @@ import runs
 from ranks import ROOT, on_ranks
 
 pytestmark = pytest.mark.slow
-GAP = "train/token_mult_prob_error"
+MISMATCH = "train/token_mult_prob_error"
 
 
 def test_sixteen_ranks(models, tmp_path):
@@ -22,7 +22,7 @@ def test_sixteen_ranks(models, tmp_path):
     runs.run([*runs.torchrun(16), ROOT / "train.py", *argv, "--steps", "1"])
     assert "Resuming after step 1" in runs.run([*runs.torchrun(16), ROOT / "train.py", *argv, "--steps", "2"])
     assert runs.saved_steps(tmp_path) == [1, 2] and len(list(tmp_path.glob("checkpoints/step_000002/*.distcp"))) == 16
-    assert max(runs.metrics(tmp_path, GAP)) < 1.15 and min(runs.metrics(tmp_path, "train/grad_norm")) > 0
+    assert max(runs.metrics(tmp_path, MISMATCH)) < 1.15 and min(runs.metrics(tmp_path, "train/grad_norm")) > 0
 
 
 def granite_logprobs(text):
@@ -30,14 +30,13 @@ def granite_logprobs(text):
     import torch
     from transformers import AutoTokenizer
 
+    import on_rank
     import reference
     import tiny
-    from megatron_bridge.layout import Layout
-    from megatron_bridge.options import Options
-    from megatron_bridge.packing import Sample
-    from megatron_bridge.policy import Distribution, Policy
+    from megatron_bridge.packing.sequence import Sequence
+    from megatron_bridge.parallel.world import World
     from megatron_bridge.source import Source
-    from megatron_bridge.world import World
+    from megatron_bridge.verify import gathered_logprobs
 
     world, source = World.join(), Source.open("ibm-granite/granite-3.1-1b-a400m-instruct")
     ids = AutoTokenizer.from_pretrained(source.folder).encode(text)
@@ -46,8 +45,8 @@ def granite_logprobs(text):
         with torch.no_grad():
             expected = reference.chosen(reference.completion_logprobs(tiny.load(source.folder), record), record)
     expected = world.broadcast(expected)
-    policy = Policy(source, world, Layout(2, tp=2, ep=2), Options())
-    (ours,) = policy.logprobs([Sample(np.array(ids[:5]), np.array(ids[5:]))], Distribution())
+    model = on_rank.model(source.folder, dict(tp=2, ep=2))
+    ours = gathered_logprobs(model, model.packer.batch_of([Sequence.of(np.array(ids[:5]), np.array(ids[5:]))]))
     return ((ours - expected).norm() / expected.norm()).item(), expected.mean().item()
 
 
@@ -59,16 +58,16 @@ def test_pretrained_granite(record_property):
 
 
 def count_resources(file):
-    from grpo.run.record import Record
+    from grpo.run.monitor.logger import RunLogger
 
-    finish = Record.finish_step
+    finish = RunLogger.log_step
 
     def counted(*args):
         finish(*args)
         with open(file, "a") as stream:
             print(json.dumps([psutil.Process().num_fds(), psutil.Process().num_threads()]), file=stream)
 
-    Record.finish_step = counted
+    RunLogger.log_step = counted
 
 
 def test_three_hundred_steps_leak_nothing(models, tmp_path, record_property):
@@ -106,5 +105,5 @@ def test_installed_outside_the_checkout(source, tmp_path):
     printed = runs.run(
         [venv / "bin" / "grpo-train", "--steps", "1", "--eval-rows", "4", "--save-every", "0"], **options
     )
-    assert "--recipe demo" in printed and re.search(r"step 1/1 +reward .* gap 1\.000", printed)
+    assert "--recipe demo" in printed and re.search(r"step 1/1 +reward .* mismatch 1\.000", printed)
     assert list(tmp_path.glob("runs/*/hf/model.safetensors"))

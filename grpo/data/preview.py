@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from grpo.data.feed import SCAN, PromptSet
+from grpo.data.loader import SCAN, PromptSet
 from grpo.data.prompts import Prompt
 
 
@@ -21,6 +21,6 @@ def preview(prompts: PromptSet, count: int) -> str:
         f"Tokens in {len(lengths):,} prompts: {lengths.min()} at least, median {np.median(lengths):.0f}, "
         f"95% up to {np.percentile(lengths, 95):.0f}, {lengths.max()} at most. "
         f"{(lengths > prompts.max_tokens).sum()} are over the limit of {prompts.max_tokens}, and would be dropped.",
-        f"Columns for the reward: {', '.join(prompts.rows.gaps) or 'none'}",
+        f"Columns for the reward: {', '.join(prompts.rows.missing_columns) or 'none'}",
     ]
     return "\n".join(lines) + "\n"

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
-from grpo.config import Data
+from grpo.config.schema import DataSettings
 from grpo.data.rows import Row
 from megatron_bridge.errors import UserError
-from megatron_bridge.packing import Ids
+from megatron_bridge.packing.sequence import Ids
 from megatron_bridge.source import Source
 
 
@@ -20,11 +20,13 @@ class Prompt:
     row: Row
     text: str  # exactly as the model sees it
     ids: Ids
+    row_number: int | None = None  # in its data, counted from 0
 
 
 class Tokenizer:
-    def __init__(self, source: Source, data: Data) -> None:
-        self.inner, self.data = _load(source.folder), data
+    def __init__(self, source: Source, data: DataSettings) -> None:
+        self.inner = _load(source.folder)
+        self.data = data
         self.end_tokens = sorted(source.end_tokens | {self.inner.eos_token_id} - {None})
         # The model's rows past the tokenizer's last id are padding: never sampled, and not in the softmax.
         known = max(self.inner.get_vocab().values()) + 1

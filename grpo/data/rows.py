@@ -17,6 +17,7 @@ ANSWER_COLUMNS = ("answer", "ground_truth", "expected_answer", "final_answer", "
 
 # {column}, unless it is the argument of a LaTeX command: "\boxed{answer}" must not give the answer away.
 _PLACEHOLDER = re.compile(r"\\[A-Za-z]+(?:\{\w*\})+|\{([A-Za-z_]\w*)\}")
+_CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 class Row(NamedTuple):
@@ -25,7 +26,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnChoice:
     """How to read a record. Names match whatever their case."""
 
     prompt: str | None = None
@@ -45,12 +46,14 @@ class Columns:
         if not isinstance(record, dict):
             raise ValueError(f'a row must be an object such as {{"prompt": ..., "answer": ...}}, not {record!r:.40}')
         aliases = _aliases(tuple(record))
-        columns = {alias: record[key] for key, alias in aliases} | record if aliases else record.copy()
+        columns = {alias: record[key] for key, alias in aliases} | record
         name = self._prompt_column(columns)
         prompt = _checked_prompt(name, columns[name]) if name else ""
         answer = self._answer(columns)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":  # a worked example, as NeMo RL stores it
-            prompt, answer = prompt[:-1], prompt[-1]["content"] if answer is None else answer
+            reply = prompt.pop()
+            if answer is None:
+                answer = reply["content"]
         if self.template is not None:
             prompt = self._filled(prompt, columns)
         columns.pop(name or "", None)
@@ -74,9 +77,10 @@ class Columns:
         filled = [name for name in found if columns[name]] or found[:1]
         if len(filled) == 1 or "messages" in filled:
             return filled[0]
-        problem = (
-            f"both '{filled[0]}' and '{filled[1]}' could be" if filled else f"none of {', '.join(columns)} is known as"
-        )
+        if filled:
+            problem = f"both '{filled[0]}' and '{filled[1]}' could be"
+        else:
+            problem = f"none of {', '.join(columns)} is known as"
         raise ValueError(f"{problem} the prompt. Name it with --prompt-column, or join columns with --prompt-template")
 
     def _answer(self, columns: Mapping[str, Any]) -> Any:
@@ -86,16 +90,21 @@ class Columns:
             answer = verl.get("ground_truth")
         else:
             answer = columns.get(next(filter(columns.__contains__, ANSWER_COLUMNS), "answer"))
-        return None if answer != answer or (isinstance(answer, str) and not answer.strip()) else answer  # NaN, or blank
+        is_nan = answer != answer
+        is_blank = isinstance(answer, str) and not answer.strip()
+        return None if is_nan or is_blank else answer
 
     def _filled(self, prompt: str | Messages, columns: Mapping[str, Any]) -> str | Messages:
         """In a chat, the template wraps the last message."""
         values = {**columns, "prompt": prompt if isinstance(prompt, str) else prompt[-1]["content"]}
 
         def value(match: re.Match[str]) -> str:
-            if match[1] and values[_named("--prompt-template", match[1], values)] is None:
+            if not match[1]:  # LaTeX
+                return match[0]
+            found = values[_named("--prompt-template", match[1], values)]
+            if found is None:
                 raise ValueError(f"'{match[1]}' is empty, and --prompt-template uses it")
-            return str(values[match[1].lower()]) if match[1] else match[0]
+            return str(found)
 
         text = _PLACEHOLDER.sub(value, self.template or "")
         return text if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": text}]
@@ -109,25 +118,33 @@ def _aliases(keys: tuple[str, ...]) -> list[tuple[str, str]]:
 
 def _named(flag: str, name: str, columns: Mapping[str, Any]) -> str:
     if name.lower() not in columns:
-        hint = did_you_mean(name, columns).removesuffix("?")
-        raise ValueError(f"{flag} names '{name}', and the columns are {', '.join(columns)}{'.' * bool(hint)}{hint}")
+        problem = f"{flag} names '{name}', and the columns are {', '.join(columns)}"
+        if hint := did_you_mean(name, columns):
+            problem += "." + hint.removesuffix("?")
+        raise ValueError(problem)
     return name.lower()
 
 
 def _checked_prompt(name: str, prompt: Any) -> str | Messages:
     if isinstance(prompt, str) and prompt.strip():
-        if prompt.lstrip()[0] == "[" and re.match(
-            r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", prompt
-        ):  # a chat, saved in a cell
+        if _CHAT_IN_A_CELL.match(prompt):
             try:
                 return _checked_prompt(name, json.loads(prompt))
             except json.JSONDecodeError as error:
                 raise ValueError(f"'{name}' looks like a list of messages, but is not JSON. Save it as JSON") from error
         return prompt
-    if isinstance(prompt, list) and all(isinstance(m, dict) and m.get("role") and "content" in m for m in prompt):
-        messages = [{key: value for key, value in m.items() if value is not None} for m in prompt]  # Parquet's blanks
-        if any(m["role"] != "assistant" for m in messages) and all(
-            isinstance(m.get("content", ""), str) for m in messages
-        ):
-            return [{"content": "", **message} for message in messages]
+    is_chat = isinstance(prompt, list) and all(map(_is_message, prompt))
+    if is_chat and any(message["role"] != "assistant" for message in prompt):
+        return [{"content": "", **_without_nulls(message)} for message in prompt]
     raise ValueError(f"'{name}' must be text, or a list of messages with a role and text content, not {prompt!r:.40}")
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict) or not value.get("role") or "content" not in value:
+        return False
+    return isinstance(value["content"], str | None)
+
+
+def _without_nulls(message: dict[str, Any]) -> dict[str, Any]:
+    """Parquet gives every message the keys that any has."""
+    return {key: value for key, value in message.items() if value is not None}

@@ -1,1 +1,1 @@
-"""Advantages and losses: pure functions on tensors."""
+"""Advantages and losses: pure functions."""

@@ -1,79 +1,121 @@
-"""The loss of each token. Tensors are [tokens], with whole completions one after the other."""
+"""The policy loss of one micro-batch:
 
-from typing import NamedTuple
+    token loss = importance weight x surrogate(ratio, advantage) + kl_coef x KL - entropy_coef x entropy
+    loss       = the sum over tokens of  weight x token loss
+
+Every tensor is [loss tokens]. Prompts and masked tokens are not among them. There are four kinds of log-prob:
+
+    trainer     of the weights that are being updated; the gradient flows through these and the entropy alone
+    old         the trainer's, before the step's first update; ratio = exp(trainer - old)
+    engine      the engine's, as it sampled; importance weight = exp(old - engine), within bounds
+    reference   of the model that the run started from, for the KL term
+"""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from grpo.objective.recipe import Parts
+from grpo.config.parts import LossConfig
+
+if TYPE_CHECKING:
+    from megatron_bridge.model import TokenLogprobs
 
 SAPO_TEMPERATURES = (1.0, 1.05)  # for positive advantages, and for negative ones
 MAX_LOG_RATIO = 20.0  # so that no ratio overflows
 
 
-class Tokens(NamedTuple):
-    logprobs: Tensor  # the only one with a gradient, besides the entropy
-    entropy: Tensor
-    old: Tensor  # the trainer's log-probs before the step's first update
-    sampler: Tensor
-    reference: Tensor | None
+@dataclass(frozen=True, kw_only=True)
+class LossInputs:
+    """What was packed with the tokens."""
+
     advantages: Tensor
-    lengths: Tensor  # [completions]
+    weights: Tensor  # 1 / the denominator of --aggregation, which counts the whole update on all ranks
+    episodes: Tensor  # a number that tells the token's episode from the others
+    engine_logprobs: Tensor
+    has_engine_logprobs: Tensor  # a replayed record may lack them
+    old_logprobs: Tensor | None = None  # None in the step's first update, where they are the trainer's
+    reference_logprobs: Tensor | None = None  # None without a KL term
 
 
-def _completion_sums(values: Tensor, lengths: Tensor) -> Tensor:
-    """For each token, the sum over its completion."""
-    return torch.stack([part.sum() for part in values.split(lengths.tolist())]).repeat_interleave(lengths)
+def policy_loss(
+    config: LossConfig, output: "TokenLogprobs", packed_inputs: dict[str, Tensor]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The micro-batch's share of the loss, and metrics that are summed over its tokens."""
+    inputs = LossInputs(**packed_inputs)
+    trainer_logprobs = output.logprobs
+    old_logprobs = trainer_logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
+    mismatch = torch.where(inputs.has_engine_logprobs, old_logprobs - inputs.engine_logprobs, 0)
+
+    ratio = policy_ratio(config, trainer_logprobs - old_logprobs, inputs.episodes)
+    losses = surrogate(config, ratio, inputs.advantages, trainer_logprobs)
+    losses = losses * importance_weights(config, mismatch, inputs.episodes)
+    metrics = {}
+    if inputs.reference_logprobs is not None:
+        metrics["kl"] = kl_estimate(config.kl_estimator, trainer_logprobs - inputs.reference_logprobs)
+        losses = losses + config.kl_coef * metrics["kl"]
+    if config.entropy_coef:
+        losses = losses - config.entropy_coef * output.entropy
+    loss = (inputs.weights * losses).sum()
+
+    mismatch = mismatch.double()
+    metrics |= {
+        "loss": loss,
+        "tokens": torch.tensor(len(losses)),
+        "entropy": output.entropy,
+        "token_mult_prob_error": mismatch.abs().exp(),
+        "gen_kl_error": mismatch.expm1() - mismatch,
+        "clipped": (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high),
+    }
+    return loss, {name: values.detach().sum() for name, values in metrics.items()}
 
 
-def ratios(parts: Parts, tokens: Tokens) -> Tensor:
-    log_ratio = tokens.logprobs - tokens.old
-    if parts.sequence_ratio:
-        log_ratio = _completion_sums(log_ratio, tokens.lengths) / tokens.lengths.repeat_interleave(tokens.lengths)
+def policy_ratio(config: LossConfig, log_ratio: Tensor, episodes: Tensor) -> Tensor:
+    if config.episode_ratio:  # GSPO (Zheng et al., 2025): the geometric mean over the episode
+        log_ratio = episode_sums(log_ratio, episodes) / episode_sums(torch.ones_like(log_ratio), episodes)
     return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
 
 
-def surrogate(parts: Parts, ratio: Tensor, logprobs: Tensor, advantages: Tensor) -> Tensor:
-    clipped = ratio.clamp(1 - parts.clip_low, 1 + parts.clip_high)
-    if parts.surrogate == "cispo":
-        return -clipped.detach() * advantages * logprobs
-    if parts.surrogate == "sapo":
+def surrogate(config: LossConfig, ratio: Tensor, advantages: Tensor, trainer_logprobs: Tensor) -> Tensor:
+    clipped_ratio = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+    if config.surrogate == "cispo":  # MiniMax-M1 (2025): the clipped ratio only weights REINFORCE
+        return -clipped_ratio.detach() * advantages * trainer_logprobs
+    if config.surrogate == "sapo":  # Gao et al. (2025): a smooth gate in the place of the clip
         temperature = torch.where(advantages > 0, *SAPO_TEMPERATURES)
         return -torch.sigmoid(temperature * (ratio - 1)) * 4 / temperature * advantages
-    loss = -torch.minimum(ratio * advantages, clipped * advantages)
-    if parts.dual_clip is not None:
-        loss = torch.where(advantages < 0, torch.minimum(loss, -parts.dual_clip * advantages), loss)
-    return loss
+    losses = -torch.minimum(ratio * advantages, clipped_ratio * advantages)  # PPO (Schulman et al., 2017)
+    if math.isfinite(config.dual_clip):  # Ye et al. (2020)
+        losses = torch.where(advantages < 0, torch.minimum(losses, -config.dual_clip * advantages), losses)
+    return losses
 
 
-def importance_weights(parts: Parts, tokens: Tokens) -> Tensor:
-    """For the difference between the sampler and the trainer."""
-    gap = tokens.old - tokens.sampler
-    if parts.correction == "none":
-        return torch.ones_like(gap)
-    weights = (gap if parts.correction_level == "token" else _completion_sums(gap, tokens.lengths)).exp()
-    bounded = weights.clamp(parts.correction_min, parts.correction_max)
-    return bounded if parts.correction == "truncate" else bounded * (bounded == weights)
+def importance_weights(config: LossConfig, mismatch: Tensor, episodes: Tensor) -> Tensor:
+    """These correct for having sampled from the engine, whose probabilities differ a little from the trainer's."""
+    if config.correction == "none":
+        return torch.ones_like(mismatch)
+    if config.correction_level == "sequence":
+        mismatch = episode_sums(mismatch, episodes)
+    weights = mismatch.exp()
+    bounded = weights.clamp(config.correction_min, config.correction_max)
+    if config.correction == "truncate":
+        return bounded
+    return torch.where(bounded == weights, weights, 0)
 
 
-def kl(estimator: str, logprobs: Tensor, reference: Tensor) -> Tensor:
-    log_ratio = logprobs - reference
-    if estimator == "k3":
-        return (-log_ratio).clamp(max=MAX_LOG_RATIO).expm1() + log_ratio
-    return log_ratio if estimator == "k1" else log_ratio.square() / 2
+def kl_estimate(estimator: str, log_ratio: Tensor) -> Tensor:
+    """Schulman's estimators (2020), from the trainer's log-prob minus the reference's."""
+    if estimator == "k1":
+        return log_ratio
+    if estimator == "k2":
+        return log_ratio.square() / 2
+    return (-log_ratio).clamp(max=MAX_LOG_RATIO).expm1() + log_ratio
 
 
-def token_losses(parts: Parts, tokens: Tokens) -> Tensor:
-    losses = importance_weights(parts, tokens) * surrogate(
-        parts, ratios(parts, tokens), tokens.logprobs, tokens.advantages
-    )
-    if tokens.reference is not None:
-        losses = losses + parts.kl_coef * kl(parts.kl_estimator, tokens.logprobs, tokens.reference)
-    return losses - parts.entropy_coef * tokens.entropy if parts.entropy_coef else losses
-
-
-def completion_weights(aggregation: str, lengths: list[int], limit: int) -> list[float]:
-    """What a token of each completion counts for, given all completions of the update."""
-    if aggregation == "sequence":
-        return [1 / (len(lengths) * length) for length in lengths]
-    return [1 / (sum(lengths) if aggregation == "token" else len(lengths) * limit)] * len(lengths)
+def episode_sums(values: Tensor, episodes: Tensor) -> Tensor:
+    """For each token, the sum over its episode. When the loss needs this, all of an episode is in one micro-batch."""
+    distinct, episode_of_token = episodes.unique(return_inverse=True)
+    # In float64, so that the order in which a GPU adds does not show.
+    sums = values.new_zeros(len(distinct), dtype=torch.float64).index_add(0, episode_of_token, values.double())
+    return sums[episode_of_token].to(values.dtype)

@@ -1,6 +1,8 @@
 """What to change when memory is short."""
 
-from grpo.planner.plan import GIB, Plan, Planner
+from grpo.planner.estimate import Planner
+from grpo.planner.plan import Plan
+from megatron_bridge.spec.memory import GIB
 
 NAMES = {
     "parameters": "parameters",
@@ -34,7 +36,8 @@ def gib(nbytes: float) -> str:
 def shortfall(plan: Plan) -> str:
     """Of a plan that does not fit: what is too large, and the kind of change that shrinks it."""
     if plan.fits_device:
-        need, have = sum(plan.host.values()), plan.hardware.host_memory or 0
+        need = sum(plan.host.values())
+        have = plan.hardware.host_memory or 0
         parts = ", ".join(f"{name} {gib(size)}" for name, size in plan.host.items())
         return f"A node needs {gib(need)} of host memory ({parts}) and has {gib(have)}. Use more nodes, or --lora-rank."
     sizes = plan.phases[plan.fullest_phase]
@@ -52,7 +55,9 @@ def shortfall(plan: Plan) -> str:
 
 def single_changes(planner: Planner, plan: Plan) -> list[str]:
     """Flags that each make this same layout fit."""
-    settings, choice, found = planner.settings, plan.choice, []
+    settings = planner.config.settings
+    choice = plan.choice
+    found = []
     if planner.plan(choice._replace(recompute="full")).fits:
         found.append("--recompute full")
     if settings.layout.micro_batch_tokens and (chosen := planner.changed(micro_batch_tokens=None).plan(choice)).fits:
@@ -69,13 +74,14 @@ def single_changes(planner: Planner, plan: Plan) -> list[str]:
 
 
 def out_of_memory(phase: str, plan: Plan) -> str:
-    """For an allocation that failed in one of Phases' phases."""
+    """For an allocation that failed in one of PhaseTimer's phases."""
     name = phase.removeprefix("after ")
     planned = {"eval": "generate", "export": "save"}.get(name, name)
     smaller_cache = f"--vllm-args '{{kv_cache_memory_bytes: {plan.cache_bytes * 3 // 4}}}'"
     if name == "train":
-        longer = ["--recompute full"] * (plan.choice.recompute != "full")
-        fix = f"Use {' or '.join([*longer, 'a higher --cp or --tp'])}, or lower --max-new-tokens."
+        fix = "Use a higher --cp or --tp, or lower --max-new-tokens."
+        if plan.choice.recompute != "full":
+            fix = "Use --recompute full or a higher --cp or --tp, or lower --max-new-tokens."
         if plan.micro_batch_tokens > 1:
             fix = f"Set --micro-batch-tokens {plan.micro_batch_tokens // 2}. If one sample is longer than that: {fix}"
     elif planned == "generate":

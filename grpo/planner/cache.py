@@ -3,16 +3,15 @@
 import math
 from typing import NamedTuple
 
-from megatron_bridge.architecture import Architecture
-from megatron_bridge.blocks import Attention, DeltaNet, Kind, Mamba
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.layers.mamba import Mamba
 
 BLOCK_TOKENS = 16  # without recurrent layers; with them, a multiple of this
-STATE_VALUE_BYTES = 4  # the engine keeps recurrent state in float32
 NULL_BLOCKS = 1  # that vLLM keeps for itself
 NEARLY_EQUAL = 1.5  # vLLM makes one group of each kind of layer if their counts are within this factor
 
 
-class Blocks(NamedTuple):
+class CacheBlocks(NamedTuple):
     tokens: int  # of one block of keys and values
     bytes: int  # of one block of either kind
     attention_groups: int  # a sequence takes a block in each of these for every `tokens` of its tokens
@@ -28,34 +27,14 @@ class Blocks(NamedTuple):
         return max(cache_bytes // self.bytes - NULL_BLOCKS, 0) // self.of_sequence(tokens)
 
 
-def token_bytes(kind: Kind, tp: int, value_bytes: int) -> int:
-    """A token's keys and values in one layer, on one rank. vLLM never cuts a KV head."""
-    if isinstance(kind, Attention):
-        return 2 * math.ceil(kind.kv_heads / tp) * kind.head_size * value_bytes
-    return 0
-
-
-def state_bytes(kind: Kind, tp: int, value_bytes: int) -> int:
-    """A sequence's recurrent state in one layer, on one rank, with the last inputs of the convolution."""
-    if isinstance(kind, DeltaNet):
-        state = kind.value_heads * kind.key_size * kind.value_size
-        channels = 2 * kind.key_heads * kind.key_size + kind.value_heads * kind.value_size
-    elif isinstance(kind, Mamba):
-        state = kind.heads * kind.head_size * kind.state_size
-        channels = kind.heads * kind.head_size + 2 * kind.groups * kind.state_size
-    else:
-        return 0
-    return (state * STATE_VALUE_BYTES + channels * (kind.kernel - 1) * value_bytes) // tp
-
-
-def gpu_blocks(model: Architecture, tp: int, value_bytes: int, caches_prefixes: bool) -> Blocks:
+def gpu_blocks(model: Architecture, tp: int, value_bytes: int, caches_prefixes: bool) -> CacheBlocks:
     """vLLM deals the layers into equal groups of one kind each. A block has one page for each layer of a group.
 
     All pages have one size, so attention's takes as many tokens as make it as large as a recurrent state. Qwen3.5-35B
     has 10 attention layers and 30 delta nets: 1 group of attention and 3 of state, with 10 pages in a block.
     """
-    per_token = [size for layer in model.layers if (size := token_bytes(layer.kind, tp, value_bytes))]
-    states = [size for layer in model.layers if (size := state_bytes(layer.kind, tp, value_bytes))]
+    per_token = list(filter(None, (layer.cache_bytes_per_token(tp, value_bytes) for layer in model.layers)))
+    states = list(filter(None, (layer.state_bytes_per_sequence(tp, value_bytes) for layer in model.layers)))
 
     tokens = BLOCK_TOKENS
     if per_token and states:
@@ -69,8 +48,8 @@ def gpu_blocks(model: Architecture, tp: int, value_bytes: int, caches_prefixes: 
 
     state_copies = 1
     if caches_prefixes:  # also the state at the last block's end, and Mamba's at the prompt's end
-        state_copies = 3 if model.sizes(Mamba) else 2
-    return Blocks(
+        state_copies = 3 if model.first(Mamba) else 2
+    return CacheBlocks(
         tokens=tokens,
         bytes=page_bytes * group_size,
         attention_groups=math.ceil(len(per_token) / group_size),

@@ -7,16 +7,21 @@ from rich.console import Console
 from rich.table import Table
 
 from grpo.planner.advice import NAMES, gib
-from grpo.planner.plan import GIB, Plan, Planner
+from grpo.planner.estimate import Planner
+from grpo.planner.plan import Plan
 from grpo.planner.search import overheads
-from megatron_bridge.layout import AXES
+from megatron_bridge.errors import counted
+from megatron_bridge.spec.layout import AXES
+from megatron_bridge.spec.memory import GIB
 
 BAR = 10  # characters for all of a rank's memory
 
 
 def reason(plan: Plan) -> str:
     costs = overheads(plan.choice.layout, plan.choice.recompute, plan.hardware.ranks_per_node)
-    return "pays for " + ", ".join(sorted(costs, key=lambda name: -costs[name])) if costs else "only data parallelism"
+    if not costs:
+        return "only data parallelism"
+    return "pays for " + ", ".join(sorted(costs, key=lambda name: -costs[name]))
 
 
 def _layout(plan: Plan) -> dict[str, Any]:
@@ -56,9 +61,14 @@ def as_json(planner: Planner, plans: Sequence[Plan], commands: Sequence[str], ad
 
 def _table(plan: Plan, blocks: bool) -> Table:
     def cell(nbytes: int) -> str:
+        if not nbytes:
+            return ""
         eighths = min(max(round(8 * BAR * nbytes / plan.hardware.memory), 1), 8 * BAR)
-        bar = "█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip() if blocks else "#" * round(eighths / 8)
-        return f"{nbytes / GIB:5.{1 if plan.peak > 10 * GIB else 2}f} {bar}" if nbytes else ""
+        bar = "#" * round(eighths / 8)
+        if blocks:
+            bar = "█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip()
+        decimals = 1 if plan.peak > 10 * GIB else 2
+        return f"{nbytes / GIB:5.{decimals}f} {bar}"
 
     table = Table("GiB, worst rank", *plan.phases, box=None, pad_edge=False)
     for part, name in NAMES.items():
@@ -74,18 +84,21 @@ def show(console: Console, planner: Planner, plans: Sequence[Plan], commands: Se
     def say(text: str = "") -> None:
         console.print(text, markup=False, highlight=False, soft_wrap=True)
 
-    plan, settings, disk = plans[0], planner.settings, planner.disk()
-    layout, hardware = plan.choice.layout, plan.hardware
+    plan = plans[0]
+    settings = planner.config.settings
+    disk = planner.disk()
+    layout = plan.choice.layout
+    hardware = plan.hardware
     say(
         f"{settings.model.model}: {planner.model.parameters:,} parameters in {settings.model.dtype}, "
-        f"samples of up to {planner.longest:,} tokens"
+        f"samples of up to {planner.config.longest_trained:,} tokens"
     )
-    devices = f"{hardware.ranks_per_node} {'GPU' if hardware.cuda else 'CPU rank'}{'s' * (hardware.ranks_per_node > 1)}"
+    devices = counted(hardware.ranks_per_node, "GPU" if hardware.cuda else "CPU rank")
     say(f"{plan.nodes} x {devices} of {gib(hardware.memory)}: {plan.choice.flags}, DP {layout.dp}\n")
     console.print(_table(plan, blocks=console.encoding.startswith("utf")), highlight=False)
     say(f"\n{'Fits' if plan.fits else 'Does not fit'}: the planned peak is {gib(plan.peak)}.")
     say(f"Micro-batches: up to {plan.rows:,} tokens a rank. Their log-prob pass takes {gib(plan.logprob_bytes)}.")
-    if planner.samples:
+    if planner.has_engine:
         say(
             f"Engine: a replica runs up to {plan.running_sequences} sequences at once, "
             f"and its cache holds {plan.cached_sequences} of the longest."

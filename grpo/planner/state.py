@@ -1,20 +1,25 @@
 """Parameters, gradients and optimizer state, from the weight table."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from megatron_bridge.blocks import Experts, Layer
-from megatron_bridge.layout import Layout
-from megatron_bridge.options import Options
-from megatron_bridge.table import Shape, Weight
+from megatron_bridge.options import ModelOptions
+from megatron_bridge.spec.layers.base import LayerSpec
+from megatron_bridge.spec.layout import Layout
+from megatron_bridge.spec.memory import FLOAT32_BYTES, only_if
+from megatron_bridge.spec.table import Shape, Weight
+
+ADAM_MOMENT_BYTES = 8
+MUON_MOMENT_BYTES = 4
 
 
-class Held(NamedTuple):
-    """A kind of parameter on a rank."""
+class ParameterKind(NamedTuple):
+    """Parameters of one kind cost the same."""
 
-    shape: Shape
+    shape: Shape  # on one rank
     expert: bool = False
     float32: bool = False
     trained: bool = True
@@ -22,68 +27,103 @@ class Held(NamedTuple):
     linear: bool = False  # the weight of a linear layer
 
 
-class State(NamedTuple):
-    """Bytes on one rank."""
+@dataclass(kw_only=True)
+class StateBytes:
+    """On one rank."""
 
-    parameters: float
-    gradients: float
-    optimizer: float
-    saved: float  # its share of a checkpoint
-    update: float  # what the optimizer's step allocates
-    numel: int  # parameters, not bytes
+    parameters: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    saved: float = 0  # its share of a checkpoint
+    update: float = 0  # what the optimizer's step allocates
+    numel: int = 0  # parameters, not bytes
+
+    @property
+    def between_steps(self) -> float:
+        return self.parameters + self.gradients + self.optimizer
 
 
-def held(weights: Iterable[Weight], layout: Layout, options: Options, in_layer: bool = True) -> Counter[Held]:
-    found = Counter[Held]()
+def parameter_kinds(
+    weights: Iterable[Weight], layout: Layout, options: ModelOptions, in_layer: bool = True
+) -> Counter[ParameterKind]:
+    kinds = Counter[ParameterKind]()
     for weight in weights:
-        expert = weight.expert is not None
-        shape = weight.shard_shape(layout.etp if expert else layout.tp)
-        matrix = in_layer and len(shape) == 2 and not weight.name.endswith(("router.weight", "gate_weight"))
-        linear = matrix and weight.name.endswith(".weight")
-        found[Held(shape, expert, weight.float32, options.trains(weight.name), matrix and options.muon, linear)] += 1
-    return found
+        is_expert = weight.expert is not None
+        shape = weight.shard_shape(layout.etp if is_expert else layout.tp)
+        is_matrix = in_layer and len(shape) == 2 and not weight.is_classifier
+        kind = ParameterKind(
+            shape=shape,
+            expert=is_expert,
+            float32=weight.float32,
+            trained=options.trains(weight.name),
+            muon=is_matrix and options.muon,
+            linear=is_matrix and weight.name.endswith(".weight"),
+        )
+        kinds[kind] += 1
+    return kinds
 
 
-def held_of_layer(layer: Layer, layout: Layout, options: Options) -> Counter[Held]:
+def kinds_of_layer(layer: LayerSpec, layout: Layout, options: ModelOptions) -> Counter[ParameterKind]:
     """Experts are all alike, so the first stands for those of the rank."""
-    found = held((weight for weight in layer.weights if not weight.expert), layout, options)
-    local = layer.kind.count // layout.ep if isinstance(layer.kind, Experts) else 0
-    return Counter({kind: count * local if kind.expert else count for kind, count in found.items()})
+    kinds = parameter_kinds((weight for weight in layer.weights if not weight.expert), layout, options)
+    for kind in kinds:
+        if kind.expert:
+            kinds[kind] *= layer.expert_count // layout.ep
+    return kinds
 
 
-def state_of(parameters: Counter[Held], layout: Layout, size: int, transformer_engine: bool) -> State:
-    """`size` is the bytes of one value in the model's dtype."""
-    values = gradients = optimizer = saved = update = 0.0
-    total = 0
-    replicas = {False: layout.dp * layout.cp, True: layout.ranks // (layout.pp * layout.ep * layout.etp)}
-    for_muon: dict[bool, list[tuple[int, int]]] = {False: [], True: []}
-    for kind, count in parameters.items():
-        numel, width = math.prod(kind.shape), 4 if kind.float32 else size
-        total += numel * count
+def state_bytes(
+    kinds: Counter[ParameterKind], layout: Layout, value_bytes: int, transformer_engine: bool
+) -> StateBytes:
+    state = StateBytes()
+    muon_matrices: dict[bool, list[tuple[int, int]]] = defaultdict(list)  # by whether they are experts'
+    for kind, count in kinds.items():
+        numel = math.prod(kind.shape) * count
+        state.numel += numel
         if kind.trained and kind.muon:
-            for_muon[kind.expert].append((numel, count))
+            muon_matrices[kind.expert].append((math.prod(kind.shape), count))
             continue
-        values += numel * count * width
+        own_bytes = FLOAT32_BYTES if kind.float32 else value_bytes
+        state.parameters += numel * own_bytes
         if kind.trained:
-            share = numel * count / replicas[kind.expert]
-            gradients += numel * count * 4
-            optimizer += share * (8 if width == 4 else 12)  # a float32 parameter is its own master copy
-            saved += share * 12
-
-    for expert, matrices in for_muon.items():
-        if matrices:
-            # Whole matrices are dealt to the emptiest replica, and the buffers are padded to the fullest one's share.
-            largest, n = max(numel for numel, _ in matrices), replicas[expert]
-            mean = sum(numel * count for numel, count in matrices) / n
-            share = max(largest, min(mean + largest * (1 - 1 / n), sum(x * math.ceil(c / n) for x, c in matrices)))
-            values += share * n * size
-            gradients += share * n * 4
-            optimizer += share * (4 if size == 4 else 8)
-            saved += share * 8
-            # Newton-Schulz holds the update, its normalized copy, two iterates, and two squares that are no larger.
-            update = max(update, 6 * 4 * largest * (layout.etp if expert else layout.tp))
-
+            share = numel / _replicas(layout, kind.expert)
+            state.gradients += numel * FLOAT32_BYTES
+            state.optimizer += share * (ADAM_MOMENT_BYTES + _master_bytes(own_bytes))
+            state.saved += share * (ADAM_MOMENT_BYTES + FLOAT32_BYTES)
+    for are_experts, matrices in muon_matrices.items():
+        _add_muon(state, matrices, layout, are_experts, value_bytes)
     if transformer_engine:
         # A layer that adds its gradient to the buffer itself hands autograd a stand-in. One of each shape stays.
-        gradients += size * sum(map(math.prod, {kind.shape for kind in parameters if kind.linear and kind.trained}))
-    return State(values, gradients, optimizer, saved, update, total)
+        shapes = {kind.shape for kind in kinds if kind.linear and kind.trained}
+        state.gradients += value_bytes * sum(map(math.prod, shapes))
+    return state
+
+
+def _replicas(layout: Layout, of_experts: bool) -> int:
+    """The ranks that have the same parameter, and divide its optimizer state."""
+    if of_experts:
+        return layout.ranks // (layout.pp * layout.ep * layout.etp)
+    return layout.dp * layout.cp
+
+
+def _master_bytes(value_bytes: int) -> float:
+    """A float32 parameter is its own master weight."""
+    return only_if(value_bytes != FLOAT32_BYTES, FLOAT32_BYTES)
+
+
+def _add_muon(
+    state: StateBytes, matrices: list[tuple[int, int]], layout: Layout, are_experts: bool, value_bytes: int
+) -> None:
+    """Whole matrices are dealt to the emptiest replica, and the buffers are padded to the fullest one's share."""
+    replicas = _replicas(layout, are_experts)
+    largest = max(numel for numel, _ in matrices)
+    mean_share = sum(numel * count for numel, count in matrices) / replicas
+    if_dealt_kind_by_kind = sum(numel * math.ceil(count / replicas) for numel, count in matrices)
+    share = max(largest, min(mean_share + largest * (1 - 1 / replicas), if_dealt_kind_by_kind))
+    state.parameters += share * replicas * value_bytes
+    state.gradients += share * replicas * FLOAT32_BYTES
+    state.optimizer += share * (MUON_MOMENT_BYTES + _master_bytes(value_bytes))
+    state.saved += share * (MUON_MOMENT_BYTES + FLOAT32_BYTES)
+    # Newton-Schulz holds the update, its normalized copy, two iterates, and two squares that are no larger.
+    whole_matrix = largest * (layout.etp if are_experts else layout.tp)
+    state.update = max(state.update, 6 * FLOAT32_BYTES * whole_matrix)

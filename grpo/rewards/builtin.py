@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-Completion = str | list[dict[str, Any]]
+TextOrChat = str | list[dict[str, Any]]
 
 # How GSM8K marks the final answer: "#### 72" in its data, and "A: 72" on a line of its own in its model solutions.
 _FINAL = re.compile(r"(?:(?<!#)####|^A:)[ \t]*(\S.*?)\s*\Z", re.MULTILINE)
@@ -19,10 +19,14 @@ _ALONE = re.compile(
 _OPERATION = re.compile(r"[\d)]\s*(?:[-+*/^\u00d7\u00f7]|\\(?:times|cdot|div))\s*[\d({]")
 
 
-def text_of(completion: Completion) -> str:
+def _whole_text(completion: TextOrChat) -> str:
+    text: str = completion if isinstance(completion, str) else completion[-1]["content"]
+    return text
+
+
+def text_of(completion: TextOrChat) -> str:
     """What a completion says after its reasoning."""
-    text = completion if isinstance(completion, str) else completion[-1]["content"]
-    return text.rpartition("</think>")[2]
+    return _whole_text(completion).rpartition("</think>")[2]
 
 
 def _time_limit() -> int | None:
@@ -47,7 +51,13 @@ def _parse_answer(answer: str) -> list[Any]:
     return _parse(f"\\boxed{{{answer}}}")  # bare LaTeX, or a number
 
 
-def math_reward(completions: Sequence[Completion], answer: Sequence[Any], **columns: Any) -> list[float]:
+def _without_exponent(answer: Any) -> str:
+    if isinstance(answer, float):
+        return f"{answer:.15f}".rstrip("0") + "0"
+    return str(answer)
+
+
+def math_reward(completions: Sequence[TextOrChat], answer: Sequence[Any], **columns: Any) -> list[float]:
     """1 where a completion's final answer is mathematically equal to `answer`, and otherwise 0.
 
     `answer` is a number, LaTeX, or a worked solution that ends in `#### 72` or `\\boxed{72}`.
@@ -56,12 +66,15 @@ def math_reward(completions: Sequence[Completion], answer: Sequence[Any], **colu
 
     rewards = []
     for completion, truth in zip(completions, answer, strict=True):
-        expected = _parse_answer(f"{truth:.15f}".rstrip("0") + "0" if isinstance(truth, float) else str(truth))
+        expected = _parse_answer(_without_exponent(truth))
         if truth is None or not expected:
             raise ValueError(f"No mathematical answer can be read from {truth!r}.")
         text = text_of(completion)
         marked = _FINAL.search(text)
-        given = (_parse(marked[1]) if marked and "\\boxed" not in text else []) or _parse(text)
+        given = []
+        if marked and "\\boxed" not in text:
+            given = _parse(marked[1])
+        given = given or _parse(text)
         # math-verify would do the sum itself, and so reward a completion that only repeats "36 + 11".
         undone = given and "\\boxed" not in text and _OPERATION.search(str(given[-1]).rpartition("=")[2])
         if undone and getattr(expected[0], "is_Integer", False):
@@ -70,7 +83,7 @@ def math_reward(completions: Sequence[Completion], answer: Sequence[Any], **colu
     return rewards
 
 
-def exact_reward(completions: Sequence[Completion], answer: Sequence[Any], **columns: Any) -> list[float]:
+def exact_reward(completions: Sequence[TextOrChat], answer: Sequence[Any], **columns: Any) -> list[float]:
     """1 where the completion, or its last <answer> or \\boxed{}, is the answer or one of a list of them.
 
     Case, spaces at the ends and a final full stop don't count.
@@ -79,8 +92,11 @@ def exact_reward(completions: Sequence[Completion], answer: Sequence[Any], **col
     def plain(text: Any) -> str:
         return " ".join(str(text).casefold().split()).removesuffix(".")
 
-    accepted = [{plain(x) for x in (truth if isinstance(truth, list) else [truth])} for truth in answer]
-    return [float(plain(_marked(text_of(c))) in truths) for c, truths in zip(completions, accepted, strict=True)]
+    rewards = []
+    for completion, truth in zip(completions, answer, strict=True):
+        accepted = truth if isinstance(truth, list) else [truth]
+        rewards.append(float(plain(_marked(text_of(completion))) in map(plain, accepted)))
+    return rewards
 
 
 def _marked(text: str) -> str:
@@ -88,11 +104,13 @@ def _marked(text: str) -> str:
     return "".join(found[-1]) if found else text
 
 
-def choice_reward(completions: Sequence[Completion], answer: Sequence[Any], **columns: Any) -> list[float]:
+def choice_reward(completions: Sequence[TextOrChat], answer: Sequence[Any], **columns: Any) -> list[float]:
     """1 where the completion chooses the right letter. An answer that is an integer counts from 0 for A."""
     rewards = []
     for completion, truth in zip(completions, answer, strict=True):
-        letter = chr(ord("A") + truth) if type(truth) is int and 0 <= truth < 26 else str(truth).strip("(). ").upper()
+        letter = str(truth).strip("(). ").upper()
+        if type(truth) is int and 0 <= truth < 26:
+            letter = chr(ord("A") + truth)
         if not re.fullmatch("[A-Z]", letter):
             raise ValueError(f"The answer must be a letter, or an integer from 0 for A, not {truth!r}.")
         text = _marked(text_of(completion))
@@ -101,14 +119,14 @@ def choice_reward(completions: Sequence[Completion], answer: Sequence[Any], **co
     return rewards
 
 
-def format_reward(completions: Sequence[Completion], pattern: str) -> list[float]:
+def format_reward(completions: Sequence[TextOrChat], pattern: str) -> list[float]:
     """1 where the pattern is found. A dot matches line breaks too."""
-    texts = (c if isinstance(c, str) else c[-1]["content"] for c in completions)
+    texts = map(_whole_text, completions)
     return [float(re.search(pattern, text, re.DOTALL) is not None) for text in texts]
 
 
 def built_in(format_pattern: str) -> dict[str, Callable[..., list[float]]]:
-    def formatted(completions: Sequence[Completion]) -> list[float]:
+    def formatted(completions: Sequence[TextOrChat]) -> list[float]:
         return format_reward(completions, format_pattern)
 
     return {"math": math_reward, "exact": exact_reward, "choice": choice_reward, "format": formatted}

@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import inspect
 import math
+import pickle
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from typing import Any
 
 from grpo.data.rows import Row
 from grpo.rewards.builtin import built_in
+from grpo.rewards.setup import RewardSetup
+from grpo.types import PYTHON_LABEL
 from megatron_bridge.errors import UserError, did_you_mean
 
 TRL_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state"}
@@ -20,7 +23,7 @@ VERL_ARGUMENTS = {"data_source", "solution_str", "ground_truth", "extra_info"}
 
 
 @dataclass(frozen=True)
-class Request:
+class RewardRequest:
     """Some completions of one prompt."""
 
     row: Row
@@ -28,72 +31,85 @@ class Request:
     completion_ids: list[list[int]]
     step: int
 
-    def only(self, i: int) -> "Request":
-        return Request(self.row, [self.completions[i]], [self.completion_ids[i]], self.step)
+    def only(self, index: int) -> "RewardRequest":
+        return RewardRequest(self.row, [self.completions[index]], [self.completion_ids[index]], self.step)
 
 
 # For one completion: "score" and any other numbers; None if the reward does not apply; or text that says what failed.
 Outcome = dict[str, float] | str | None
 
 
-class Reward:
-    def __init__(self, spec: str, format_pattern: str) -> None:
+class RewardFunction:
+    def __init__(self, spec: str, setup: RewardSetup) -> None:
         self.spec = spec
-        self.function: Callable[..., Any] = built_in(format_pattern).get(spec) or _load(spec)
+        self.function: Callable[..., Any]
+        if spec in setup.pickled_functions:
+            self.function = pickle.loads(setup.pickled_functions[spec])
+        else:
+            self.function = built_in(setup.settings.format_pattern).get(spec) or _load(spec)
         self.parameters = inspect.signature(self.function).parameters
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
-        self.verl = "solution_str" in self.parameters
+        self.is_verl = "solution_str" in self.parameters
         self.loop = asyncio.new_event_loop()  # one for all calls: async clients stay bound to their first
 
-    def check(self, data: str, gaps: Mapping[str, str]) -> None:
-        """Refuse a function that needs an argument that this data can't supply. `gaps` is as in data.sources."""
-        offered = VERL_ARGUMENTS - {"ground_truth"} if self.verl else TRL_ARGUMENTS
-        for name, p in self.parameters.items():
-            if p.default is not p.empty or p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) or name in offered:
+    def check(self, data: str, missing_columns: Mapping[str, str]) -> None:
+        """Refuse a function that needs an argument that this data can't supply."""
+        offered = VERL_ARGUMENTS - {"ground_truth"} if self.is_verl else TRL_ARGUMENTS
+        for name, parameter in self.parameters.items():
+            is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            if parameter.default is not parameter.empty or is_variadic or name in offered:
                 continue
-            column = "answer" if self.verl and name == "ground_truth" else name
-            if column not in gaps:
-                fix = (
-                    "Name it with --answer-column" if column == "answer" else "Add that column, or see docs/rewards.md"
-                )
-                known = ", ".join(gaps) or "none"
+            column = "answer" if self.is_verl and name == "ground_truth" else name
+            if column not in missing_columns:
+                fix = "Add that column, or see docs/rewards.md"
+                if column == "answer":
+                    fix = "Name it with --answer-column"
+                known = ", ".join(missing_columns) or "none"
                 raise UserError(
                     f"The reward {self.spec} needs '{name}', and {data} has only the columns: {known}. {fix}."
                 )
-            if gaps[column]:
+            if missing_columns[column]:
                 raise UserError(
-                    f"{gaps[column]}: there is no {column}, and the reward {self.spec} needs it. Fill it in."
+                    f"{missing_columns[column]}: there is no {column}, and the reward {self.spec} needs it. Fill it in."
                 )
 
-    def __call__(self, request: Request) -> list[Outcome]:
-        row, count = request.row, len(request.completions)
-        if self.verl:
-            given = {"data_source": None, "extra_info": {}, **row.columns, "ground_truth": row.columns.get("answer")}
-            results = [self._call(given | {"solution_str": text}) for text in request.completions]
-            if any(inspect.isawaitable(result) for result in results):
-                results = self.loop.run_until_complete(_all(results))
-        else:
-            chat = not isinstance(row.prompt, str)
-            results = self._call(
-                {name: [value] * count for name, value in row.columns.items()}
-                | {
-                    "prompts": [row.prompt] * count,
-                    "completions": [[{"role": "assistant", "content": c}] if chat else c for c in request.completions],
-                    "completion_ids": request.completion_ids,
-                    "trainer_state": SimpleNamespace(global_step=request.step - 1),
-                }
-            )
-            results = self.loop.run_until_complete(results) if inspect.isawaitable(results) else results
-            if isinstance(results, str | dict) or not hasattr(results, "__len__") or len(results) != count:
-                raise TypeError(
-                    f"It must return a list with a value for each of {count} completions, not {results!r:.80}"
-                )
-        return [_outcome(result) for result in results]
+    def __call__(self, request: RewardRequest) -> list[Outcome]:
+        if self.is_verl:
+            return [_outcome(result) for result in self._call_as_verl_does(request)]
+        return [_outcome(result) for result in self._call_as_trl_does(request)]
+
+    def _call_as_verl_does(self, request: RewardRequest) -> list[Any]:
+        """Once for each completion."""
+        columns = request.row.columns
+        arguments = {"data_source": None, "extra_info": {}, **columns, "ground_truth": columns.get("answer")}
+        results = [self._call(arguments | {"solution_str": text}) for text in request.completions]
+        if any(inspect.isawaitable(result) for result in results):
+            return self.loop.run_until_complete(_all(results))
+        return results
+
+    def _call_as_trl_does(self, request: RewardRequest) -> Any:
+        """Once, with a list for each argument."""
+        row = request.row
+        count = len(request.completions)
+        completions: list[Any] = request.completions
+        if not isinstance(row.prompt, str):
+            completions = [[{"role": "assistant", "content": text}] for text in completions]
+        arguments: dict[str, Any] = {name: [value] * count for name, value in row.columns.items()}
+        arguments["prompts"] = [row.prompt] * count
+        arguments["completions"] = completions
+        arguments["completion_ids"] = request.completion_ids
+        arguments["trainer_state"] = SimpleNamespace(global_step=request.step - 1)
+        results = self._call(arguments)
+        if inspect.isawaitable(results):
+            results = self.loop.run_until_complete(results)
+        if isinstance(results, str | dict) or not hasattr(results, "__len__") or len(results) != count:
+            raise TypeError(f"It must return a list with a value for each of {count} completions, not {results!r:.80}")
+        return results
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         wanted = set(self.parameters)
         if self.takes_any:
-            wanted |= VERL_ARGUMENTS if self.verl else set(arguments)
+            wanted |= VERL_ARGUMENTS if self.is_verl else set(arguments)
         return self.function(**{name: value for name, value in arguments.items() if name in wanted})
 
 
@@ -112,21 +128,28 @@ def _outcome(result: Any) -> Outcome:
     if result is None:
         return None
     values = result if isinstance(result, dict) else {"score": result}
-    numbers = {str(name): number for name, value in values.items() if (number := _number(value)) is not None}
-    return (
-        numbers
-        if "score" in numbers
-        else f"It returned {result!r:.80}: not a finite number, nor a dict with one as 'score'."
-    )
+    numbers = {}
+    for name, value in values.items():
+        number = _number(value)
+        if number is not None:
+            numbers[str(name)] = number
+    if "score" not in numbers:
+        return f"It returned {result!r:.80}: not a finite number, nor a dict with one as 'score'."
+    return numbers
 
 
 def _load(spec: str) -> Callable[..., Any]:
-    path, _, name = spec.partition(".py:") if ".py:" in spec else (spec.removesuffix(".py"), "", "compute_score")
+    if spec.startswith(PYTHON_LABEL):
+        raise UserError(f"The reward {spec} was a Python object. Start this run from its script, or give --reward.")
     if ".py" not in spec:
         hint = did_you_mean(spec, built_in(""))
         raise UserError(
             f"There is no reward '{spec}'.{hint} Use one of {', '.join(built_in(''))}, or FILE.py:FUNCTION."
         )
+    path, separator, name = spec.partition(".py:")
+    if not separator:
+        path = spec.removesuffix(".py")
+        name = "compute_score"
     file = Path(f"{path}.py").absolute()
     if not file.is_file():
         raise UserError(f"The reward file {file} does not exist. Check the path.")

@@ -6,9 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from grpo.config import Rewards
-from grpo.rewards.functions import Outcome, Request
-from grpo.rewards.worker import Worker
+from grpo.rewards.functions import Outcome, RewardRequest
+from grpo.rewards.setup import RewardSetup
+from grpo.rewards.worker import RewardWorker
 from megatron_bridge.errors import UserError
 
 
@@ -18,9 +18,11 @@ class Score(NamedTuple):
     failure: str | None = None
 
 
-def check_rewards(settings: Rewards, columns: dict[str, dict[str, str]]) -> None:
-    """Load the rewards once, and raise if they can't be used on data with these columns."""
-    rewards, weights = len(settings.reward), len(settings.reward_weights)
+def check_rewards(setup: RewardSetup) -> None:
+    """Load the rewards once, and raise if they can't be used on this data."""
+    settings = setup.settings
+    rewards = len(settings.reward)
+    weights = len(settings.reward_weights)
     if not rewards or weights not in (0, rewards):
         raise UserError(
             f"--reward names {rewards} and --reward-weights has {weights}. Give one weight for each reward."
@@ -29,29 +31,37 @@ def check_rewards(settings: Rewards, columns: dict[str, dict[str, str]]) -> None
         re.compile(settings.format_pattern)
     except re.error as error:
         raise UserError(f"--format-pattern is not a regular expression ({error}). Mend it.") from error
-    worker = Worker(settings, columns)
+    worker = RewardWorker(setup)
     try:
         worker.wait_until_ready()
     finally:
         worker.close()
 
 
+def _metric_names(specs: tuple[str, ...]) -> list[str]:
+    """A function's name, or else its file's. Equal names get their place in --reward added."""
+    names = []
+    for spec in specs:
+        names.append(Path(spec).stem if spec.endswith(".py") else spec.rpartition(":")[2])
+    return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
+
+
 class RewardPool:
-    def __init__(self, settings: Rewards, columns: dict[str, dict[str, str]]) -> None:
+    def __init__(self, setup: RewardSetup) -> None:
+        settings = setup.settings
         self.settings = settings
         self.weights = settings.reward_weights or (1.0,) * len(settings.reward)
-        names = [Path(spec).stem if spec.endswith(".py") else spec.rpartition(":")[2] for spec in settings.reward]
-        self.names = [f"{name}_{i + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)]
-        self.workers = [Worker(settings, columns) for _ in range(settings.reward_workers)]
-        self.idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        self.names = _metric_names(settings.reward)
+        self.workers = [RewardWorker(setup) for _ in range(settings.reward_workers)]
+        self.idle: queue.SimpleQueue[RewardWorker] = queue.SimpleQueue()
         for worker in self.workers:
             self.idle.put(worker)
         self.threads = ThreadPoolExecutor(len(self.workers), "reward")
 
-    def submit(self, request: Request) -> Future[list[Score]]:
+    def submit(self, request: RewardRequest) -> Future[list[Score]]:
         return self.threads.submit(self._score, request)
 
-    def _score(self, request: Request) -> list[Score]:
+    def _score(self, request: RewardRequest) -> list[Score]:
         worker = self.idle.get()
         try:
             outcomes = [self._outcomes(worker, reward, request) for reward in range(len(self.names))]
@@ -59,7 +69,7 @@ class RewardPool:
             self.idle.put(worker)
         return [self._combine(of_completion) for of_completion in zip(*outcomes, strict=True)]
 
-    def _outcomes(self, worker: Worker, reward: int, request: Request) -> list[Outcome]:
+    def _outcomes(self, worker: RewardWorker, reward: int, request: RewardRequest) -> list[Outcome]:
         result = worker.score(reward, request, self.settings.reward_timeout)
         if not isinstance(result, str):
             return result
@@ -69,7 +79,8 @@ class RewardPool:
         return [self._outcomes(worker, reward, request.only(i))[0] for i in range(len(request.completions))]
 
     def _combine(self, outcomes: tuple[Outcome, ...]) -> Score:
-        total, parts = 0.0, dict[str, float]()
+        total = 0.0
+        parts = dict[str, float]()
         for name, weight, outcome in zip(self.names, self.weights, outcomes, strict=True):
             if isinstance(outcome, str):
                 return Score(None, {}, f"The reward {name} failed. {outcome}")

@@ -11,30 +11,29 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
-from grpo.config import Rewards
 from grpo.rewards.builtin import math_reward
-from grpo.rewards.functions import Outcome, Request, Reward
+from grpo.rewards.functions import Outcome, RewardFunction, RewardRequest
+from grpo.rewards.setup import RewardSetup
 from megatron_bridge.errors import UserError
 
 START_TIMEOUT = 600  # seconds; a reward file may load a model
 
 
-class Worker:
-    def __init__(self, settings: Rewards, columns: dict[str, dict[str, str]]) -> None:
-        """`columns` has the gaps of each source of data."""
-        self.setup = settings.reward, settings.format_pattern, columns
+class RewardWorker:
+    def __init__(self, setup: RewardSetup) -> None:
+        self.setup = setup
         self.start()
 
     def start(self) -> None:
-        self.pipe, theirs = Pipe()
+        self.pipe, worker_end = Pipe()
         self.process = subprocess.Popen(
-            [sys.executable, "-c", "from grpo.rewards.worker import serve; serve()", str(theirs.fileno())],
+            [sys.executable, "-c", "from grpo.rewards.worker import serve; serve()", str(worker_end.fileno())],
             stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
+            pass_fds=[worker_end.fileno()],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,  # Ctrl-C is for the ranks, which still need their rewards while they stop
         )
-        theirs.close()
+        worker_end.close()
         self.pipe.send(self.setup)
         self.ready = False
 
@@ -48,7 +47,7 @@ class Worker:
                 raise UserError(problem)
             self.ready = True
 
-    def score(self, reward: int, request: Request, timeout: float) -> list[Outcome] | str:
+    def score(self, reward: int, request: RewardRequest, timeout: float) -> list[Outcome] | str:
         """An outcome for each completion, or what went wrong with the whole call."""
         self.wait_until_ready()
         try:
@@ -87,11 +86,12 @@ def _end_with(parent: int) -> None:
 def serve() -> None:
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     pipe = Connection(int(sys.argv[1]))
-    specs, format_pattern, columns = pipe.recv()
+    setup: RewardSetup = pipe.recv()
+    specs = setup.settings.reward
     try:
-        rewards = [Reward(spec, format_pattern) for spec in specs]
+        rewards = [RewardFunction(spec, setup) for spec in specs]
         for reward in rewards:
-            for data, names in columns.items():
+            for data, names in setup.missing_columns.items():
                 reward.check(data, names)
         if "math" in specs:
             math_reward(["1"], ["1"])  # its imports take a second, which should not count against the first call

@@ -1,1 +1,1 @@
-"""From prompts to scored rollouts: the vLLM engine, its weights, and the records."""
+"""From prompts to scored rollouts: who samples what, the engine, and the stored records."""

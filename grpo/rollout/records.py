@@ -1,133 +1,164 @@
-"""A rollout, and its form in a JSON Lines file. See docs/run-folder.md."""
+"""A rollout as a line of a JSON Lines file. docs/run-folder.md describes the fields."""
 
 import base64
+import itertools
 import json
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from pydantic import BaseModel, Field, FiniteFloat, StrictInt, ValidationError
 
-from megatron_bridge.architecture import Architecture
-from megatron_bridge.blocks import Experts
-from megatron_bridge.errors import UserError
-from megatron_bridge.packing import Ids
+from grpo.types import Rollout
+from megatron_bridge.packing.sequence import Ids
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.layers.experts import Experts
 
-
-@dataclass(frozen=True)
-class Rollout:
-    group: int
-    prompt_ids: Ids
-    completion_ids: Ids
-    reward: float | None  # None if scoring failed; such a rollout is not trained on
-    logprobs: NDArray[np.float32] | None = None  # the sampler's
-    prompt: str = ""
-    completion: str = ""
-    finish_reason: str = "stop"
-    scores: dict[str, float] = field(default_factory=dict)  # each reward before weighting, and what it reported
-    data_source: str | None = None
-    sampled_vocab: int | None = None  # the sampler drew only ids below this; None for all of the model's
-    routed_experts: Ids | None = None  # [completion - 1, expert layers, top k]: the last token is never routed
-    dropped: bool = False  # by dynamic sampling, and so not trained on
-
-    @property
-    def correct(self) -> bool:
-        """By the first reward, unweighted: its `acc` if it reports one, and otherwise whether it reached 1."""
-        first = next(iter(self.scores), "").partition("/")[0]
-        return self.scores.get(f"{first}/acc", self.scores.get(first, self.reward or 0)) >= 1
-
-    def record(self) -> dict[str, Any]:
-        record = {
-            key: value.tolist() if isinstance(value, np.ndarray) else value
-            for key, value in vars(self).items()
-            if key != "routed_experts"
-        }
-        if self.routed_experts is not None:
-            record["routed_experts"] = base64.b64encode(self.routed_experts.astype("<i2").tobytes()).decode()
-        record["dropped"] = self.dropped or None
-        return {key: value for key, value in record.items() if value not in (None, {}) or key == "reward"}
+ROUTE_DTYPE = "<i2"
+Number = Annotated[FiniteFloat, Field(strict=True)] | Annotated[bool, Field(strict=True)]
+Integers = list[Annotated[StrictInt, Field(ge=0, lt=2**31)]]
 
 
-def write_rollouts(file: Path, rollouts: Iterable[Rollout]) -> None:
-    """The file appears whole or not at all."""
-    partial = file.with_name(f".{file.name}.partial")
-    with partial.open("w", encoding="utf-8") as stream:
-        stream.writelines(json.dumps(rollout.record()) + "\n" for rollout in rollouts)
-    partial.replace(file)
+class RolloutRecord(BaseModel):
+    """The fields that are trained on. A description ends the message for a wrong value. Other fields are for people."""
+
+    group: StrictInt = Field(description="be an integer")
+    sample: StrictInt | None = Field(None, description="be an integer")
+    prompt_ids: Integers = Field(min_length=1, description="list one or more of this model's token ids")
+    completion_ids: Integers = Field(min_length=1, description="list one or more of this model's token ids")
+    reward: Number | None = Field(description="be a finite number, or null")
+    loss_mask: list[Literal[0, 1, False, True]] | None = Field(
+        None, description="have 0 or 1 for each completion token"
+    )
+    logprobs: list[Number] | None = Field(None, description="have one finite number for each completion token")
+    policy_versions: Integers | None = Field(None, description="have a step for each completion token")
+    sampled_vocab: StrictInt | None = Field(None, description="be an integer from 1 to the model's vocabulary")
 
 
-def read_rollouts(file: Path, model: Architecture) -> list[Rollout]:
-    rollouts = []
+def to_record(rollout: Rollout, advantage: float | None = None) -> dict[str, Any]:
+    record = {
+        "group": rollout.group,
+        "sample": rollout.sample,
+        "prompt_ids": rollout.prompt_ids.tolist(),
+        "completion_ids": rollout.completion_ids.tolist(),
+        "reward": rollout.reward,
+        "prompt": rollout.prompt,
+        "completion": rollout.completion,
+        "finish_reason": rollout.finish_reason,
+    }
+    if not rollout.loss_mask.all():
+        record["loss_mask"] = rollout.loss_mask.astype(int).tolist()
+    if rollout.engine_logprobs is not None:
+        record["logprobs"] = np.where(rollout.loss_mask, rollout.engine_logprobs, 0).tolist()
+    if rollout.policy_versions is not None:
+        record["policy_versions"] = rollout.policy_versions.tolist()
+    optional = {
+        "advantage": advantage,
+        "scores": rollout.reward_parts or None,
+        "dropped": rollout.dropped or None,
+        "sampled_vocab": rollout.sampled_vocab,
+        "data_source": rollout.data_source,
+        "row": rollout.row,
+        "answer": rollout.answer,
+        "messages": rollout.messages,
+    }
+    record |= {name: value for name, value in optional.items() if value is not None}
+    if rollout.routed_experts is not None:
+        record["routed_experts"] = base64.b64encode(rollout.routed_experts.astype(ROUTE_DTYPE).tobytes()).decode()
+    return record
+
+
+def to_line(record: dict[str, Any]) -> bytes:
+    """An answer that JSON has no type for, such as a date, becomes text."""
+    return json.dumps(record, default=str).encode() + b"\n"
+
+
+def from_line(line: bytes, model: Architecture) -> tuple[Rollout, bool]:
+    """The rollout, and whether the record says which sample it is. Raises ValueError, with the cause."""
     try:
-        with file.open("rb") as stream:
-            for number, line in enumerate(stream, 1):
-                try:
-                    if line.strip():
-                        rollouts.append(_parse(json.loads(line), model))
-                except ValueError as error:
-                    cause = f"not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
-                    raise UserError(
-                        f"{file}, line {number}: {cause}. docs/run-folder.md describes the records."
-                    ) from error
-    except OSError as error:
-        raise UserError(f"{file} can't be read ({error.strerror}). Check --rollouts.") from error
-    if all(rollout.reward is None or rollout.dropped for rollout in rollouts):
-        raise UserError(f"{file} has no rollout with a reward. Remove the file, or fill it.")
-    return rollouts
+        values = json.loads(line)
+        record = RolloutRecord.model_validate(values)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON ({error.msg})") from error
+    except ValidationError as error:
+        raise ValueError(_explain(error)) from error
+    _check_against(model, record)
+
+    tokens = len(record.completion_ids)
+    scores = values.get("scores") if isinstance(values.get("scores"), dict) else {}
+    texts = {name: str(values[name]) for name in ("prompt", "completion", "finish_reason") if values.get(name)}
+    rollout = Rollout(
+        group=record.group,
+        sample=record.sample or 0,
+        prompt_ids=np.array(record.prompt_ids, np.int32),
+        completion_ids=np.array(record.completion_ids, np.int32),
+        loss_mask=np.array(record.loss_mask or [1] * tokens, bool),
+        engine_logprobs=_optional_array(record.logprobs, np.float32),
+        policy_versions=_optional_array(record.policy_versions, np.int32),
+        routed_experts=_parse_routes(values.get("routed_experts"), tokens - 1, model),
+        sampled_vocab=record.sampled_vocab or None,
+        finish_reason=texts.get("finish_reason", "stop"),
+        reward=record.reward,
+        reward_parts={name: score for name, score in scores.items() if _is_finite_number(score)},
+        dropped=values.get("dropped") is True,
+        prompt=texts.get("prompt", ""),
+        completion=texts.get("completion", ""),
+        messages=values.get("messages"),
+        row=values.get("row"),
+        answer=values.get("answer"),
+        data_source=str(values["data_source"]) if values.get("data_source") else None,
+    )
+    return rollout, record.sample is not None
 
 
-def _is_number(value: Any) -> bool:
+def _must(name: str, detail: str = "") -> str:
+    return f"'{name}' must {RolloutRecord.model_fields[name].description}{detail}"
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    if not first["loc"]:
+        return "the line must be one JSON object"
+    if first["type"] == "missing":
+        return f"the record has no '{first['loc'][0]}'"
+    return _must(str(first["loc"][0]))
+
+
+def _check_against(model: Architecture, record: RolloutRecord) -> None:
+    vocab = record.sampled_vocab or model.vocab
+    if not 0 < vocab <= model.vocab:
+        raise ValueError(_must("sampled_vocab", f" of {model.vocab}"))
+    tokens = len(record.completion_ids)
+    for name in ("loss_mask", "logprobs", "policy_versions"):
+        values = getattr(record, name)
+        if values is not None and len(values) != tokens:
+            raise ValueError(_must(name, f": there are {tokens}, and it has {len(values)}"))
+    sampled_ids = itertools.compress(record.completion_ids, record.loss_mask or itertools.repeat(1))
+    for name, ids, limit in (
+        ("prompt_ids", record.prompt_ids, model.vocab),
+        ("completion_ids", sampled_ids, vocab),
+        ("completion_ids", record.completion_ids, model.vocab),
+    ):
+        if max(ids, default=0) >= limit:
+            raise ValueError(_must(name, f", 0 to {limit - 1}"))
+    if len(record.prompt_ids) + tokens > model.context:
+        raise ValueError(f"the rollout is longer than the model's context of {model.context} tokens")
+
+
+def _optional_array(values: list[Any] | None, dtype: type) -> Any:
+    return None if values is None else np.array(values, dtype)
+
+
+def _is_finite_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def _parse(record: Any, model: Architecture) -> Rollout:
-    for key in ("group", "prompt_ids", "completion_ids", "reward"):
-        if not isinstance(record, dict) or key not in record:
-            raise ValueError(f"the record has no '{key}'")
-    if type(record["group"]) is not int:
-        raise ValueError("'group' must be an integer")
-    if record["reward"] is not None and not _is_number(record["reward"]):
-        raise ValueError("'reward' must be a finite number, or null")
-    vocab = record.get("sampled_vocab") or model.vocab
-    if type(vocab) is not int or not 0 < vocab <= model.vocab:
-        raise ValueError(f"'sampled_vocab' must be an integer from 1 to the model's {model.vocab}")
-    for key, limit in (("prompt_ids", model.vocab), ("completion_ids", vocab)):
-        ids = record[key]
-        if not (isinstance(ids, list) and ids and all(type(i) is int and 0 <= i < limit for i in ids)):
-            raise ValueError(f"'{key}' must list one or more of this model's token ids, 0 to {limit - 1}")
-    count, logprobs = len(record["completion_ids"]), record.get("logprobs")
-    if len(record["prompt_ids"]) + count > model.context:
-        raise ValueError(f"the rollout is longer than the model's context of {model.context} tokens")
-    if logprobs is not None and not (
-        isinstance(logprobs, list) and len(logprobs) == count and all(map(_is_number, logprobs))
-    ):
-        raise ValueError(f"'logprobs' must have one finite number for each of the {count} completion tokens")
-    scores = record.get("scores")
-    return Rollout(
-        record["group"],
-        np.array(record["prompt_ids"], np.int32),
-        np.array(record["completion_ids"], np.int32),
-        record["reward"],
-        None if logprobs is None else np.array(logprobs, np.float32),
-        **{
-            key: str(record[key]) for key in ("prompt", "completion", "finish_reason", "data_source") if record.get(key)
-        },
-        scores={k: v for k, v in scores.items() if _is_number(v)} if isinstance(scores, dict) else {},
-        sampled_vocab=record.get("sampled_vocab"),
-        dropped=record.get("dropped") is True,
-        routed_experts=_parse_routes(record.get("routed_experts"), count - 1, model),
-    )
-
-
 def _parse_routes(text: Any, tokens: int, model: Architecture) -> Ids | None:
-    experts = model.sizes(Experts)
+    experts = model.first(Experts)
     if text is None or experts is None:
         return None
     shape = (tokens, model.expert_layers, experts.top_k)
-    routes = np.frombuffer(base64.b64decode(text if isinstance(text, str) else "", validate=True), "<i2")
+    routes = np.frombuffer(base64.b64decode(text if isinstance(text, str) else "", validate=True), ROUTE_DTYPE)
     if routes.size != math.prod(shape) or ((routes < 0) | (routes >= experts.count)).any():
         raise ValueError(f"'routed_experts' must be base64 of {list(shape)} int16 experts, 0 to {experts.count - 1}")
     return routes.reshape(shape)

@@ -1,145 +1,148 @@
-"""Prompts -> scored rollouts, with the work spread over the replicas and the result on every rank."""
+"""Prompts -> this rank's share of their scored rollouts."""
 
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from grpo.config import Sampling
+from grpo.config.parts import SamplingParams
 from grpo.data.prompts import Prompt, Tokenizer
-from grpo.rewards import functions
+from grpo.rewards.functions import RewardRequest
 from grpo.rewards.pool import RewardPool, Score
-from grpo.rollout.engine import Completion, Engine, Request
-from grpo.rollout.records import Rollout
-from grpo.run.stop import StoppedError
+from grpo.rollout.assignment import owned_samples, request_seed
+from grpo.rollout.vllm.engine import Completion, Engine, GenerationRequest
+from grpo.types import Rollout, StoppedError
 from megatron_bridge.errors import UserError
-from megatron_bridge.world import World
+from megatron_bridge.parallel.world import World
 
 log = logging.getLogger(__name__)
+
+STOP_POLL_SECONDS = 0.2
 
 
 class RewardsFailedError(UserError):
     """Raised on all ranks at the same point."""
 
 
-@dataclass(frozen=True)
-class Draw:
-    """How to sample. A request's seed follows from `seed`, `step`, its group and its place in the group."""
+@dataclass(kw_only=True)
+class _OwnedGroup:
+    """The samples of one group that this rank owns. They are scored together, once the last has finished."""
 
-    samples: int
-    max_tokens: int
-    max_total: int | None  # of the prompt and the completion
-    temperature: float
-    top_p: float
-    top_k: int
-    seed: int
-    step: int  # 0 in evaluation, so that two evaluations differ only by the weights
-
-    @staticmethod
-    def of(s: Sampling, step: int) -> "Draw":
-        return Draw(
-            s.group_size, s.max_new_tokens or 0, s.max_total_tokens, s.temperature, s.top_p, s.top_k, s.seed, step
-        )
-
-    def request(self, prompt: Prompt, group: int, sample: int) -> Request:
-        seed = np.random.SeedSequence([self.seed, self.step, group, sample]).generate_state(1, np.uint64)[0]
-        tokens = min(self.max_tokens, self.max_total - len(prompt.ids)) if self.max_total else self.max_tokens
-        return Request(prompt.ids, int(seed) >> 1, tokens, self.temperature, self.top_p, self.top_k)
-
-
-def share_of(replica: int, replicas: int, prompts: Sequence[Prompt], samples: int) -> list[tuple[int, int]]:
-    """A replica's (prompt, sample) pairs. All replicas get equally many, and few groups are split.
-
-    Groups are dealt out by prompt length, back and forth, so that the work of prefilling is even too.
-    """
-    by_length = sorted(range(len(prompts)), key=lambda i: len(prompts[i].ids))
-    lap = [*range(replicas), *reversed(range(replicas))]
-    dealt = sorted(range(len(prompts)), key=lambda place: lap[place % len(lap)])
-    pairs = [(by_length[place], sample) for place in dealt for sample in range(samples)]
-    return sorted(pairs[replica * len(pairs) // replicas : (replica + 1) * len(pairs) // replicas])
+    number: int
+    prompt: Prompt
+    samples: list[int]
+    completions: dict[int, Completion] = field(default_factory=dict)  # by sample
+    texts: list[str] = field(default_factory=list)
+    scores: Future[list[Score]] = field(default_factory=Future)
 
 
 class Sampler:
     def __init__(
-        self, world: World, engine: Engine, tokenizer: Tokenizer, rewards: RewardPool, stopping: Callable[[], bool]
+        self, world: World, engine: Engine, tokenizer: Tokenizer, rewards: RewardPool, should_stop: Callable[[], bool]
     ) -> None:
-        self.world, self.engine, self.tokenizer, self.rewards, self.stopping = (
-            world,
-            engine,
-            tokenizer,
-            rewards,
-            stopping,
-        )
+        self.world = world
+        self.engine = engine
+        self.tokenizer = tokenizer
+        self.rewards = rewards
+        self.should_stop = should_stop
         self.reward_seconds = 0.0  # spent waiting for scores after the last completion; the caller resets it
 
-    def sample(self, prompts: Sequence[Prompt], draw: Draw, first_group: int = 0) -> list[Rollout]:
-        """In group order. Raises StoppedError on every rank if any was told to stop."""
-        pairs = share_of(self.engine.replica, self.engine.replicas, prompts, draw.samples)
-        requests = [draw.request(prompts[prompt], first_group + prompt, sample) for prompt, sample in pairs]
-        unfinished = Counter(prompt for prompt, _ in pairs)
-        # A replica's ranks all see every completion. They share the scoring, so that each is scored once.
-        finished: dict[int, dict[int, Completion]] = {
-            p: {} for p in list(unfinished)[self.engine.peer :: self.engine.options.tp]
-        }
-        scoring: dict[int, tuple[functions.Request, Future[list[Score]]]] = {}
-        for i, completion in self.engine.generate(requests, self.stopping):
-            prompt, sample = pairs[i]
-            unfinished[prompt] -= 1
-            if prompt in finished:
-                finished[prompt][sample] = completion
-                if not unfinished[prompt]:
-                    ids = [finished[prompt][sample].ids.tolist() for sample in sorted(finished[prompt])]
-                    request = functions.Request(
-                        prompts[prompt].row, [*map(self.tokenizer.completion, ids)], ids, draw.step
-                    )
-                    scoring[prompt] = request, self.rewards.submit(request)
-
-        started = time.perf_counter()
-        mine = {}
-        complete = not unfinished.total() and self._wait([future for _, future in scoring.values()])
-        for prompt, (request, future) in scoring.items() if complete else ():
-            for sample, text, score in zip(sorted(finished[prompt]), request.completions, future.result(), strict=True):
-                mine[prompt, sample] = finished[prompt][sample], text, score
-        self.reward_seconds += time.perf_counter() - started
-
-        of_ranks = self.world.gather(mine if complete else None)
-        if None in of_ranks:
+    def sample(self, prompts: list[Prompt], params: SamplingParams, step: int, first_group: int = 0) -> list[Rollout]:
+        """All ranks pass the same prompts. Raises StoppedError on every rank if any was told to stop."""
+        lengths = [len(prompt.ids) for prompt in prompts]
+        owned = owned_samples(self.world.rank, self.world.size, self.engine.options.tp, lengths, params.group_size)
+        groups = [
+            _OwnedGroup(number=first_group + index, prompt=prompts[index], samples=samples)
+            for index, samples in owned.items()
+        ]
+        is_complete = self._generate(groups, params, step) and self._wait_for_scores(groups)
+        if not all(self.world.all_gather(is_complete)):
             raise StoppedError
-        results = sorted(entry for of_rank in of_ranks for entry in (of_rank or {}).items())
-        self._report_failures([score for _, (_, _, score) in results])
-        return [self._rollout(first_group + p, prompts[p], *result) for (p, _), result in results]
+        self._report_failures(groups, len(prompts) * params.group_size)
+        rollouts: list[Rollout] = []
+        for group in groups:
+            rollouts += self._rollouts_of(group)
+        return rollouts
 
-    def _wait(self, futures: list[Future[list[Score]]]) -> bool:
-        while wait(futures, timeout=0.2).not_done:
-            if self.stopping():
+    def _generate(self, groups: list[_OwnedGroup], params: SamplingParams, step: int) -> bool:
+        """Groups are scored while others still generate. Returns False if it was stopped."""
+        running = {}
+        for group in groups:
+            for sample in group.samples:
+                request = GenerationRequest(
+                    prompt_ids=group.prompt.ids,
+                    seed=request_seed(params.seed, step, group.number, sample),
+                    max_tokens=min(params.max_new_tokens, params.max_total_tokens - len(group.prompt.ids)),
+                    temperature=params.temperature,
+                    top_p=params.top_p,
+                    top_k=params.top_k,
+                )
+                running[self.engine.submit(request)] = group, sample
+
+        is_stopped = False
+        while (finished := self.engine.step()) is not None:
+            for request_id, completion in finished.items():
+                group, sample = running.pop(request_id)
+                group.completions[sample] = completion
+                if len(group.completions) == len(group.samples):
+                    self._start_scoring(group, step)
+            if running and self.should_stop():
+                self.engine.abort(list(running))
+                running.clear()
+                is_stopped = True
+        return not is_stopped
+
+    def _start_scoring(self, group: _OwnedGroup, step: int) -> None:
+        ids = [group.completions[sample].ids.tolist() for sample in group.samples]
+        group.texts = [self.tokenizer.completion(of_sample) for of_sample in ids]
+        group.scores = self.rewards.submit(RewardRequest(group.prompt.row, group.texts, ids, step))
+
+    def _wait_for_scores(self, groups: list[_OwnedGroup]) -> bool:
+        """Returns False if it was stopped."""
+        started = time.perf_counter()
+        while wait([group.scores for group in groups], timeout=STOP_POLL_SECONDS).not_done:
+            if self.should_stop():
                 return False
+        self.reward_seconds += time.perf_counter() - started
         return True
 
-    def _rollout(self, group: int, prompt: Prompt, completion: Completion, text: str, score: Score) -> Rollout:
-        source = prompt.row.columns.get("data_source")
-        return Rollout(
-            group,
-            prompt.ids,
-            completion.ids,
-            score.reward,
-            completion.logprobs,
-            prompt.text,
-            text,
-            completion.finish_reason,
-            score.parts,
-            None if source is None else str(source),
-            self.tokenizer.vocab,
-            completion.routes,
-        )
+    def _report_failures(self, groups: list[_OwnedGroup], completions: int) -> None:
+        failures: list[str] = []
+        for group in groups:
+            failures += [score.failure for score in group.scores.result() if score.failure]
+        by_rank = self.world.all_gather((len(failures), failures[:1]))
+        failed = sum(count for count, _ in by_rank)
+        if not failed:
+            return
+        example = next(first[0] for count, first in by_rank if count)
+        share = f"{failed} of {completions} completions could not be scored"
+        if failed > self.rewards.settings.max_reward_failures * completions:
+            raise RewardsFailedError(f"{share}, which is above --max-reward-failures. The first:\n{example}")
+        log.warning("%s, and are left out. The first:\n%s", share, example)
 
-    def _report_failures(self, scores: list[Score]) -> None:
-        failures = [score.failure for score in scores if score.failure]
-        count = f"{len(failures)} of {len(scores)} completions could not be scored"
-        if len(failures) > self.rewards.settings.max_reward_failures * len(scores):
-            raise RewardsFailedError(f"{count}, which is above --max-reward-failures. The first:\n{failures[0]}")
-        if failures:
-            log.warning("%s, and are left out. The first:\n%s", count, failures[0])
+    def _rollouts_of(self, group: _OwnedGroup) -> Iterator[Rollout]:
+        columns = group.prompt.row.columns
+        data_source = columns.get("data_source")
+        for sample, text, score in zip(group.samples, group.texts, group.scores.result(), strict=True):
+            completion = group.completions[sample]
+            yield Rollout(
+                group=group.number,
+                sample=sample,
+                prompt_ids=group.prompt.ids,
+                completion_ids=completion.ids,
+                loss_mask=np.ones(len(completion.ids), bool),
+                engine_logprobs=completion.logprobs,
+                routed_experts=completion.routed_experts,
+                sampled_vocab=self.tokenizer.vocab,
+                finish_reason=completion.finish_reason,
+                reward=score.reward,
+                reward_parts=score.parts,
+                prompt=group.prompt.text,
+                completion=text,
+                row=group.prompt.row_number,
+                answer=columns.get("answer"),
+                data_source=None if data_source is None else str(data_source),
+            )

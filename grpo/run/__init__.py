@@ -1,1 +1,1 @@
-"""Everything around the algorithm: the folder, metrics, the console, stopping and watching."""
+"""All that is around the algorithm: the folder, checkpoints, progress and stopping."""

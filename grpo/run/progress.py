@@ -1,30 +1,75 @@
-"""Where a run is, as each checkpoint records it. Needs no torch."""
+"""How far a run is, and what is due."""
 
-import contextlib
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from megatron_bridge.checkpoint.format import DamagedCheckpointError, Manifest
+from grpo.config.parts import RunConfig
+from grpo.run.folder import RunFolder
+from grpo.run.stop import StopRequest
+from grpo.types import StoppedError, TrainState
+from megatron_bridge.errors import UserError
+from megatron_bridge.parallel.world import World
 
-
-@dataclass(frozen=True)
-class Progress:
-    """With the settings, this fixes the learning rate and every random draw to come: there is no generator to save."""
-
-    step: int = 0
-    updates: int = 0  # Adam's count
-    position: int = 0  # in the data
-    skipped: int = 0  # updates whose gradient was not finite
-    skipped_in_a_row: int = 0
-    eval_reward: float | None = None  # if this step was evaluated
+log = logging.getLogger(__name__)
 
 
-def best_step(checkpoints: Mapping[int, Path]) -> int | None:
-    """The checkpoint with the highest held-out reward; the later of two equal ones."""
-    scores = []
-    for step, path in checkpoints.items():
-        with contextlib.suppress(DamagedCheckpointError):
-            if (reward := Manifest.read(path).info["progress"]["eval_reward"]) is not None:
-                scores.append((reward, step))
-    return max(scores)[1] if scores else None
+class RunProgress:
+    def __init__(
+        self,
+        config: RunConfig,
+        state: TrainState,
+        folder: RunFolder,
+        world: World,
+        stop: StopRequest,
+        has_save_failed: Callable[[], bool],
+    ) -> None:
+        self.config = config
+        self.state = state
+        self.folder = folder
+        self.world = world
+        self.stop = stop
+        self.has_save_failed = has_save_failed
+
+    def remaining_steps(self) -> Iterator[int]:
+        """Collective. Before each step, it raises StoppedError on all ranks if any was told to stop."""
+        for step in range(self.state.step + 1, self.config.steps + 1):
+            if any(self.world.all_gather(self.stop.is_requested(fresh=True) or self.has_save_failed())):
+                raise StoppedError
+            self._check_skipped_updates()
+            yield step
+        self._check_skipped_updates()
+
+    def is_checkpoint_due(self, step: int) -> bool:
+        return self._is_due(step, self.config.save_every)
+
+    def is_evaluation_due(self) -> bool:
+        return self.state.eval_reward is None and self._is_due(self.state.step, self.config.eval_every)
+
+    def advance(self, step: int, training_metrics: dict[str, float], updates: int, data_position: int) -> None:
+        skipped = int(training_metrics["train/skipped_updates"])
+        if skipped:
+            log.warning("Step %d: the gradient is not finite, so the update was skipped.", step)
+        skipped_in_a_row = skipped
+        if updates == self.state.updates:
+            skipped_in_a_row += self.state.skipped_in_a_row
+        self.state = TrainState(
+            step=step,
+            updates=updates,
+            position=data_position,
+            skipped=self.state.skipped + skipped,
+            skipped_in_a_row=skipped_in_a_row,
+        )
+
+    def record_evaluation(self, reward: float) -> None:
+        self.state = replace(self.state, eval_reward=reward)
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return every > 0 and (step % every == 0 or step == self.config.steps)
+
+    def _check_skipped_updates(self) -> None:
+        if self.state.skipped_in_a_row >= self.config.max_skipped_updates:
+            raise UserError(
+                f"The gradient was not finite {self.state.skipped_in_a_row} times in a row. Those updates were "
+                f"skipped. Look at {self.folder.rollouts_of(self.state.step)}, or go back with --resume-from."
+            )

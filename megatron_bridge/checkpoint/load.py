@@ -11,11 +11,11 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorSt
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from megatron_bridge.errors import UserError
-from megatron_bridge.table import Box
-from megatron_bridge.weights.parts import Parts
+from megatron_bridge.spec.table import Box
+from megatron_bridge.weights.views import WeightViews
 
 
-class Reader:
+class CheckpointReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.files = FileSystemReader(folder)
@@ -24,7 +24,7 @@ class Reader:
         self.tensors = cast(dict[str, TensorStorageMetadata], metadata.state_dict_metadata)
         self.views: dict[tuple[str, tuple[int, ...]], Tensor] = {}
 
-    def read(self, state: Mapping[str, Parts]) -> None:
+    def read(self, state: Mapping[str, WeightViews]) -> None:
         """Fill the views."""
         wanted: dict[str, list[ChunkStorageMetadata]] = {}
         for kind, parts in state.items():
@@ -34,11 +34,9 @@ class Reader:
                 self.views[key, box.offsets] = view
         if missing := wanted.keys() - self.tensors.keys():
             raise UserError(f"{self.folder} has no {min(missing)}. It was saved by a run that trained other weights.")
-        items = [
-            i
-            for key, chunks in wanted.items()
-            for i in create_read_items_for_chunk_list(key, self.tensors[key], chunks)
-        ]
+        items = []
+        for key, chunks in wanted.items():
+            items += create_read_items_for_chunk_list(key, self.tensors[key], chunks)
         self.files.read_data(LoadPlan(items), cast(LoadPlanner, self)).wait()
         self.views.clear()
 

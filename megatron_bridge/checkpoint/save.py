@@ -1,6 +1,10 @@
-"""Saving in the background. Each rank writes its own rectangles; rank 0 only learns each file's size and checksum."""
+"""Saving in the background. Each rank writes its own rectangles; rank 0 only learns each file's size and checksum.
 
-import os
+This drives DCP's storage writer itself. `dcp.save` caches plans, but still sends rank 0 the place of every rectangle
+in every save, and builds the metadata anew. That is the cost of our first save: see scripts/bench_save.py --simulate.
+"""
+
+import itertools
 import pickle
 import shutil
 from collections.abc import Callable, Mapping
@@ -9,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint import FileSystemWriter, SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
@@ -22,17 +25,18 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
-from megatron_bridge.checkpoint.format import MANIFEST, METADATA, Manifest, size_and_checksum
+from megatron_bridge.atomic import partial_path, publish, sync
+from megatron_bridge.checkpoint.manifest import MANIFEST, METADATA, Manifest, size_and_checksum
 from megatron_bridge.errors import UserError
-from megatron_bridge.offload import host_buffer
-from megatron_bridge.table import Shape
-from megatron_bridge.weights.parts import Parts
-from megatron_bridge.world import World
+from megatron_bridge.parallel.world import World
+from megatron_bridge.spec.table import Box, Shape
+from megatron_bridge.weights.offload import host_buffer
+from megatron_bridge.weights.views import WeightViews
 
 Index = list[tuple[WriteItem, Any]]  # a rank's rectangles, each with its place in the rank's file
 
 
-class Report(NamedTuple):
+class WriteReport(NamedTuple):
     """All that a rank tells rank 0 about a save."""
 
     files: dict[str, tuple[int, int]]
@@ -40,27 +44,26 @@ class Report(NamedTuple):
     error: str | None = None
 
 
-class Shares:
+def _write_item(kind: str, box: Box, dtype: torch.dtype, whole_shape: Shape) -> WriteItem:
+    chunk = ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
+    data = TensorWriteData(chunk, TensorProperties(dtype), torch.Size(whole_shape))
+    return WriteItem(MetadataIndex(f"{kind}.{box.tensor}", box.offsets), WriteItemType.SHARD, tensor_data=data)
+
+
+class RankWriter:
     """One rank's part of a save: a copy of its state on the host, and the writing of that copy."""
 
     def __init__(
-        self, state: Mapping[str, Parts], shapes: Mapping[str, Shape], rank: int, device: torch.device
+        self, state: Mapping[str, WeightViews], shapes: Mapping[str, Shape], rank: int, device: torch.device
     ) -> None:
-        self.rank, self.device = rank, device
-        self.views = [view for parts in state.values() for view in parts.values()]
-        self.items = [
-            WriteItem(
-                MetadataIndex(f"{kind}.{box.tensor}", box.offsets),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(
-                    ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)),
-                    TensorProperties(view.dtype),
-                    torch.Size(shapes[box.tensor]),
-                ),
-            )
-            for kind, parts in state.items()
-            for box, view in parts.items()
-        ]
+        self.rank = rank
+        self.device = device
+        self.views: list[Tensor] = []
+        self.items: list[WriteItem] = []
+        for kind, parts in state.items():
+            for box, view in parts.items():
+                self.views.append(view)
+                self.items.append(_write_item(kind, box, view.dtype, shapes[box.tensor]))
         self.host: Tensor | None = None
         self.copies: dict[MetadataIndex, Tensor] = {}
         self.reported: Index | None = None
@@ -79,7 +82,7 @@ class Shares:
         """The one method of a SavePlanner that the writer calls."""
         return self.copies[item.index]
 
-    def write(self, folder: Path) -> Report:
+    def write(self, folder: Path) -> WriteReport:
         try:
             writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
             writer.set_up_storage_writer(False, rank=self.rank, use_collectives=False)
@@ -88,35 +91,38 @@ class Shares:
             names = {place.relative_path for place in places.values()}
             files = {name: size_and_checksum(folder / name) for name in names}
         except (OSError, RuntimeError) as error:  # torch.save wraps a failed write in a RuntimeError
-            return Report({}, error=f"rank {self.rank}: {_root_cause(error)}")
+            return WriteReport({}, error=f"rank {self.rank}: {_root_cause(error)}")
         index = [(item, places[item.index]) for item in self.items]
-        changed, self.reported = index != self.reported, index
-        return Report(files, index if changed else None)
+        changed = index != self.reported
+        self.reported = index
+        return WriteReport(files, index if changed else None)
 
 
-class Coordinator:
+class SaveCoordinator:
     """Rank 0's part of a save: the index of all rectangles, the manifest, and making the folder visible."""
 
     def __init__(self) -> None:
         self.indices: dict[int, Index] = {}
         self.metadata = b""
-        self.entry: tuple[int, int] | None = None
+        self.metadata_entry: tuple[int, int] | None = None
 
-    def finish(self, partial: Path, folder: Path, reports: list[Report], info: dict[str, Any]) -> str | None:
+    def finish(self, partial: Path, folder: Path, reports: list[WriteReport], info: dict[str, Any]) -> str | None:
         """Returns what went wrong, if anything did."""
         if changed := {rank: report.rectangles for rank, report in enumerate(reports) if report.rectangles is not None}:
             self.indices |= changed
-            self.metadata, self.entry = pickle.dumps(self._merge()), None
+            self.metadata = pickle.dumps(self._merge())
+            self.metadata_entry = None
         failure = next((report.error for report in reports if report.error), None)
         try:
             if failure is None:
                 (partial / METADATA).write_bytes(self.metadata)
-                self.entry = self.entry or size_and_checksum(partial / METADATA)
-                files = {name: entry for report in reports for name, entry in report.files.items()}
-                Manifest({METADATA: self.entry, **files}, info).write(partial)
-                _sync(partial / METADATA, partial / MANIFEST, partial)
-                partial.rename(folder)
-                _sync(folder.parent)
+                self.metadata_entry = self.metadata_entry or size_and_checksum(partial / METADATA)
+                files = {METADATA: self.metadata_entry}
+                for report in reports:
+                    files |= report.files
+                Manifest(files, info).write(partial)
+                sync(partial / METADATA, partial / MANIFEST)
+                publish(partial, folder)
                 return None
         except OSError as error:
             failure = str(error)
@@ -126,72 +132,77 @@ class Coordinator:
     def _merge(self) -> Metadata:
         tensors: dict[str, Any] = {}
         places = {}
-        for item, place in (entry for index in self.indices.values() for entry in index):
+        for item, place in itertools.chain.from_iterable(self.indices.values()):
             data = cast(TensorWriteData, item.tensor_data)
-            tensors.setdefault(item.index.fqn, TensorStorageMetadata(data.properties, data.size, [])).chunks.append(
-                data.chunk
-            )
+            tensor = tensors.setdefault(item.index.fqn, TensorStorageMetadata(data.properties, data.size, []))
+            tensor.chunks.append(data.chunk)
             places[item.index] = place
         return Metadata(tensors, storage_data=places, version=CURRENT_DCP_VERSION)
 
 
-class Saver:
+def _nothing() -> None:
+    pass
+
+
+class CheckpointSaver:
     """All ranks call each method. The training groups are never used: the writing thread has a group of its own."""
 
-    def __init__(self, world: World, state: Mapping[str, Parts], shapes: Mapping[str, Shape]) -> None:
+    def __init__(self, world: World, state: Mapping[str, WeightViews], shapes: Mapping[str, Shape]) -> None:
         """Over all ranks, `state` must hold each element once."""
-        self.world = world
-        self.shares = Shares(state, shapes, world.rank, world.device)
-        self.coordinator = Coordinator()
-        self.group = dist.new_group(backend="gloo", timeout=world.timeout)
+        self.world = world.for_thread("checkpoint")
+        self.writer = RankWriter(state, shapes, world.rank, world.device)
+        self.coordinator = SaveCoordinator()
         self.thread = ThreadPoolExecutor(1, "save")
         self.pending: Future[None] | None = None
 
     def snapshot(self) -> None:
         """Copy the state to the host, once the last save is over. Training may go on when this returns."""
         self.wait()
-        self.shares.snapshot()
+        self.writer.snapshot()
         self.world.synchronize()
 
-    def write(self, folder: Path, info: dict[str, Any], then: Callable[[], None] = lambda: None) -> None:
-        """Start writing the snapshot. `folder` appears only when it is complete, and rank 0 then calls `then`."""
-        self.pending = self.thread.submit(self._write, folder, info, then)
+    def write(
+        self,
+        folder: Path,
+        info: dict[str, Any],
+        first: Callable[[], None] = _nothing,
+        then: Callable[[], None] = _nothing,
+    ) -> None:
+        """Start writing the snapshot, once `first` has returned. Rank 0 calls `then` when `folder` has appeared."""
+        self.pending = self.thread.submit(self._write, folder, info, first, then)
 
     @property
     def failed(self) -> bool:
         return self.pending is not None and self.pending.done() and self.pending.exception() is not None
 
     def wait(self) -> None:
-        pending, self.pending = self.pending, None
+        pending = self.pending
+        self.pending = None
         if pending is not None:
             pending.result()
 
-    def _write(self, folder: Path, info: dict[str, Any], then: Callable[[], None]) -> None:
-        partial, first = folder.with_name(f".{folder.name}.partial"), self.world.rank == 0
-        if first:
+    def close(self) -> None:
+        self.thread.shutdown()
+        self.wait()
+
+    def _write(self, folder: Path, info: dict[str, Any], first: Callable[[], None], then: Callable[[], None]) -> None:
+        first()
+        partial = partial_path(folder)
+        if self.world.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
-        dist.barrier(self.group)
-        reports: list[Any] = [None] * self.world.size
-        dist.gather_object(self.shares.write(partial), reports if first else None, 0, self.group)
-        failure = [self.coordinator.finish(partial, folder, reports, info) if first else None]
-        dist.broadcast_object_list(failure, 0, self.group)
-        if failure[0]:
+        self.world.barrier()
+        reports = self.world.gather(self.writer.write(partial))
+        failure = None
+        if self.world.rank == 0:
+            failure = self.coordinator.finish(partial, folder, reports, info)
+        if failure := self.world.broadcast(failure):
             raise UserError(
-                f"The checkpoint {folder} could not be written ({failure[0]}). Earlier checkpoints are untouched. "
+                f"The checkpoint {folder} could not be written ({failure}). Earlier checkpoints are untouched. "
                 "Free some space or mend the permissions, then start the same command again."
             )
-        if first:
+        if self.world.rank == 0:
             then()
 
 
 def _root_cause(error: BaseException) -> BaseException:
     return _root_cause(error.__context__) if error.__context__ and not isinstance(error, OSError) else error
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -50,8 +50,8 @@ def _to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
-def _all_gather(parts: list[torch.Tensor], mine: torch.Tensor, group: dist.ProcessGroup) -> None:
-    parts[group.rank()].copy_(mine)
+def _all_gather(parts: list[torch.Tensor], own: torch.Tensor, group: dist.ProcessGroup) -> None:
+    parts[group.rank()].copy_(own)
     for rank, part in enumerate(parts):
         dist.broadcast(part, group=group, group_src=rank)
 
@@ -64,6 +64,11 @@ def _new_group(ranks: list[int], **options: Any) -> Any:
     if tuple(ranks) not in _groups:
         _groups[tuple(ranks)] = dist.new_group(ranks, **options)
     return _groups[tuple(ranks)]
+
+
+def forget_groups() -> None:
+    """Those of an earlier layout, which megatron-core has dropped."""
+    _groups.clear()
 
 
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
@@ -121,7 +126,6 @@ SAVINGS = (
 def adapt() -> None:
     """Call once the parts of megatron-core that will run are imported, and before its groups are made."""
     patch.apply(PATCHES + SAVINGS)
-    _groups.clear()  # those of an earlier model are about to be destroyed
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = megatron_torch

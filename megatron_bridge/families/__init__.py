@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from megatron_bridge.architecture import Architecture
 from megatron_bridge.errors import UserError
 from megatron_bridge.families import granite_moe, llama, nemotron_h, qwen3_5, qwen3_moe
-from megatron_bridge.families.config import Config
+from megatron_bridge.families.hf_config import HfConfig
+from megatron_bridge.spec.architecture import Architecture
 
-FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+FAMILIES: dict[str, Callable[[HfConfig], Architecture]] = {
     "llama": llama.llama,
     "mistral": llama.mistral,
     "qwen2": llama.qwen2,
@@ -22,7 +22,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
 }
 
 
-def architecture_of(config: Config) -> Architecture:
+def architecture_of(config: HfConfig) -> Architecture:
     model_type = config.whole.get("model_type")
     if model_type not in FAMILIES:
         raise UserError(

@@ -2,22 +2,25 @@
 
 from dataclasses import replace
 
-from megatron_bridge.architecture import Architecture
-from megatron_bridge.blocks import Experts, Layer
-from megatron_bridge.families.config import Config
+from megatron_bridge.families.hf_config import HfConfig
 from megatron_bridge.families.llama import attention_of, decoder
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.layers.experts import Experts
 
 
-def granite_moe(c: Config) -> Architecture:
-    experts = Experts(c["hidden_size"], c["intermediate_size"], c["num_local_experts"], c["num_experts_per_tok"])
-
-    def mlp(norm: str, block: str) -> Layer:
-        stacked = ("input_linear.weight", "output_linear.weight")
-        return experts.layer(norm, f"{block}.block_sparse_moe", "router.layer.weight", stacked)
-
+def granite_moe(config: HfConfig) -> Architecture:
+    attention = replace(attention_of(config), scale=config.get("attention_multiplier", 1.0))
+    experts = Experts(
+        hidden=config["hidden_size"],
+        width=config["intermediate_size"],
+        count=config["num_local_experts"],
+        top_k=config["num_experts_per_tok"],
+        router="router.layer.weight",
+        stacked=("input_linear.weight", "output_linear.weight"),
+    )
     return replace(
-        decoder(c, replace(attention_of(c), scale=c.get("attention_multiplier", 1.0)), mlp),
-        embedding_scale=c.get("embedding_multiplier", 1.0),
-        residual_scale=c.get("residual_multiplier", 1.0),
-        logit_divisor=c.get("logits_scaling", 1.0),
+        decoder(config, attention, experts, mlp_name="block_sparse_moe"),
+        embedding_scale=config.get("embedding_multiplier", 1.0),
+        residual_scale=config.get("residual_multiplier", 1.0),
+        logit_divisor=config.get("logits_scaling", 1.0),
     )

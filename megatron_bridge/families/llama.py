@@ -1,58 +1,63 @@
 """Llama, and the dense families that differ from it only in attention: Mistral, Qwen2 and Qwen3."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from megatron_bridge.architecture import Architecture
-from megatron_bridge.blocks import Attention, Layer, Mlp
-from megatron_bridge.families.config import Config
+from megatron_bridge.families.hf_config import HfConfig
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.layers.attention import Attention
+from megatron_bridge.spec.layers.base import LayerSpec
+from megatron_bridge.spec.layers.mlp import Mlp
 
 
-def attention_of(c: Config, head_size: int | None = None) -> Attention:
-    c.require(attention_bias=False, use_sliding_window=False)
-    hidden, heads = c["hidden_size"], c["num_attention_heads"]
+def attention_of(config: HfConfig, default_head_size: int | None = None) -> Attention:
+    config.require(attention_bias=False, use_sliding_window=False)
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
     return Attention(
-        hidden, heads, c.get("num_key_value_heads", heads), c.get("head_dim", head_size or hidden // heads)
+        hidden=hidden,
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads", heads),
+        head_size=config.get("head_dim", default_head_size or hidden // heads),
     )
 
 
-def decoder(c: Config, attention: Attention, mlp: Callable[[str, str], Layer] | None = None) -> Architecture:
-    """Blocks of attention and an MLP, under Llama's names. `mlp` is given its norm's name and its block's."""
-    c.require(hidden_act="silu", mlp_bias=False)
+def mlp_of(config: HfConfig) -> Mlp:
+    return Mlp(hidden=config["hidden_size"], width=config["intermediate_size"])
 
-    def dense(norm: str, block: str) -> Layer:
-        return Mlp(c["hidden_size"], c["intermediate_size"]).layer(norm, f"{block}.mlp")
 
-    blocks = tuple(
-        (
-            attention.layer(f"{block}.input_layernorm", f"{block}.self_attn"),
-            (mlp or dense)(f"{block}.post_attention_layernorm", block),
-        )
-        for block in (f"model.layers.{i}" for i in range(c["num_hidden_layers"]))
-    )
+def decoder(config: HfConfig, attention: Attention, mlp: LayerSpec, mlp_name: str = "mlp") -> Architecture:
+    """Blocks of attention and an MLP, under Llama's names."""
+    config.require(hidden_act="silu", mlp_bias=False)
+    blocks = []
+    for number in range(config["num_hidden_layers"]):
+        block = f"model.layers.{number}"
+        first = attention.named(norm=f"{block}.input_layernorm", mixer=f"{block}.self_attn")
+        second = mlp.named(norm=f"{block}.post_attention_layernorm", mixer=f"{block}.{mlp_name}")
+        blocks.append((first, second))
     return Architecture(
-        hidden=c["hidden_size"],
-        vocab=c["vocab_size"],
-        context=c.rope_context(),
-        norm_eps=c.get("rms_norm_eps", 1e-6),
-        tied=c.get("tie_word_embeddings", False),
-        blocks=blocks,
+        hidden=config["hidden_size"],
+        vocab=config["vocab_size"],
+        context=config.rope_context(),
+        norm_eps=config.get("rms_norm_eps", 1e-6),
+        tied=config.get("tie_word_embeddings", False),
+        blocks=tuple(blocks),
     )
 
 
-def llama(c: Config) -> Architecture:
-    return decoder(c, attention_of(c))
+def llama(config: HfConfig) -> Architecture:
+    return decoder(config, attention_of(config), mlp_of(config))
 
 
-def mistral(c: Config) -> Architecture:
-    model = llama(c)
+def mistral(config: HfConfig) -> Architecture:
+    model = llama(config)
     # Within one window, sliding attention is full attention. A missing key means 4,096, and null means no window.
-    return replace(model, context=min(model.context, c.text.get("sliding_window", 4096) or model.context))
+    window = config.text.get("sliding_window", 4096) or model.context
+    return replace(model, context=min(model.context, window))
 
 
-def qwen2(c: Config) -> Architecture:
-    return decoder(c, replace(attention_of(c), qkv_bias=True))
+def qwen2(config: HfConfig) -> Architecture:
+    return decoder(config, replace(attention_of(config), qkv_bias=True), mlp_of(config))
 
 
-def qwen3(c: Config) -> Architecture:
-    return decoder(c, replace(attention_of(c, head_size=128), qk_norm=True))
+def qwen3(config: HfConfig) -> Architecture:
+    return decoder(config, replace(attention_of(config, default_head_size=128), qk_norm=True), mlp_of(config))

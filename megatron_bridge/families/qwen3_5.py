@@ -2,53 +2,69 @@
 
 from dataclasses import replace
 
-from megatron_bridge.architecture import Architecture
-from megatron_bridge.blocks import DeltaNet, Experts, Layer, Mlp
-from megatron_bridge.families.config import Config
-from megatron_bridge.families.llama import attention_of
+from megatron_bridge.families.hf_config import HfConfig
+from megatron_bridge.families.llama import attention_of, mlp_of
 from megatron_bridge.families.qwen3_moe import STACKED
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.layers.base import LayerSpec
+from megatron_bridge.spec.layers.delta_net import DeltaNet
+from megatron_bridge.spec.layers.experts import Experts
 
 
-def qwen3_5(c: Config) -> Architecture:
-    c.require(hidden_act="silu", attn_output_gate=True, mlp_only_layers=[])
-    hidden = c["hidden_size"]
-    nested = c.has_tensor("language_model.norm.weight") if c.tensors else "text_config" in c.whole
-    model = "model.language_model" if nested else "model"
-    attention = replace(attention_of(c, head_size=256), qk_norm=True, gated=True)
+def qwen3_5(config: HfConfig) -> Architecture:
+    config.require(hidden_act="silu", attn_output_gate=True, mlp_only_layers=[])
+    root = _root(config)
+    attention = replace(attention_of(config, default_head_size=256), qk_norm=True, gated=True)
     delta_net = DeltaNet(
-        hidden,
-        c["linear_num_key_heads"],
-        c["linear_key_head_dim"],
-        c["linear_num_value_heads"],
-        c["linear_value_head_dim"],
-        c["linear_conv_kernel_dim"],
+        hidden=config["hidden_size"],
+        key_heads=config["linear_num_key_heads"],
+        key_size=config["linear_key_head_dim"],
+        value_heads=config["linear_num_value_heads"],
+        value_size=config["linear_value_head_dim"],
+        kernel=config["linear_conv_kernel_dim"],
     )
-    stacked = None if f"{model}.layers.0.mlp.experts.0.up_proj.weight" in c.tensors else STACKED
-
-    def mixer(i: int, block: str) -> Layer:
-        full = (i + 1) % c.get("full_attention_interval", 4) == 0
-        if c["layer_types"][i] == "full_attention" if c.get("layer_types") else full:
-            return attention.layer(f"{block}.input_layernorm", f"{block}.self_attn")
-        return delta_net.layer(f"{block}.input_layernorm", f"{block}.linear_attn")
-
-    def mlp(block: str) -> Layer:
-        norm = f"{block}.post_attention_layernorm"
-        if "moe" not in c.whole["model_type"]:
-            return Mlp(hidden, c["intermediate_size"]).layer(norm, f"{block}.mlp")
-        sizes = c["moe_intermediate_size"], c["num_experts"], c["num_experts_per_tok"]
-        experts = Experts(hidden, *sizes, shared_width=c["shared_expert_intermediate_size"])
-        return experts.layer(norm, f"{block}.mlp", "gate.weight", stacked)
-
-    names = [f"{model}.layers.{i}" for i in range(c["num_hidden_layers"])]
+    mlp = _experts(config, root) if "moe" in config.whole["model_type"] else mlp_of(config)
+    blocks = []
+    for number in range(config["num_hidden_layers"]):
+        block = f"{root}.layers.{number}"
+        first: LayerSpec = delta_net.named(norm=f"{block}.input_layernorm", mixer=f"{block}.linear_attn")
+        if _has_full_attention(config, number):
+            first = attention.named(norm=f"{block}.input_layernorm", mixer=f"{block}.self_attn")
+        blocks.append((first, mlp.named(norm=f"{block}.post_attention_layernorm", mixer=f"{block}.mlp")))
     return Architecture(
-        hidden=hidden,
-        vocab=c["vocab_size"],
-        context=c.rope_context(),
-        norm_eps=c.get("rms_norm_eps", 1e-6),
-        tied=bool(c.whole.get("tie_word_embeddings") or c.get("tie_word_embeddings")),
-        blocks=tuple((mixer(i, block), mlp(block)) for i, block in enumerate(names)),
-        embedding=f"{model}.embed_tokens.weight",
-        final_norm=f"{model}.norm.weight",
+        hidden=config["hidden_size"],
+        vocab=config["vocab_size"],
+        context=config.rope_context(),
+        norm_eps=config.get("rms_norm_eps", 1e-6),
+        tied=bool(config.whole.get("tie_word_embeddings") or config.get("tie_word_embeddings")),
+        blocks=tuple(blocks),
+        embedding=f"{root}.embed_tokens.weight",
+        final_norm=f"{root}.norm.weight",
         carried=("model.visual.", "mtp."),
         zero_centered_norms=True,
+    )
+
+
+def _root(config: HfConfig) -> str:
+    has_vision_tower = "text_config" in config.whole
+    if config.tensors:
+        has_vision_tower = config.has_tensor("language_model.norm.weight")
+    return "model.language_model" if has_vision_tower else "model"
+
+
+def _has_full_attention(config: HfConfig, number: int) -> bool:
+    if config.get("layer_types"):
+        return bool(config["layer_types"][number] == "full_attention")
+    return bool((number + 1) % config.get("full_attention_interval", 4) == 0)
+
+
+def _experts(config: HfConfig, root: str) -> Experts:
+    keeps_experts_apart = f"{root}.layers.0.mlp.experts.0.up_proj.weight" in config.tensors
+    return Experts(
+        hidden=config["hidden_size"],
+        width=config["moe_intermediate_size"],
+        count=config["num_experts"],
+        top_k=config["num_experts_per_tok"],
+        shared_width=config["shared_expert_intermediate_size"],
+        stacked=None if keeps_experts_apart else STACKED,
     )

@@ -2,26 +2,22 @@
 
 from dataclasses import replace
 
-from megatron_bridge.architecture import Architecture
-from megatron_bridge.blocks import Experts, Layer
-from megatron_bridge.families.config import Config
+from megatron_bridge.families.hf_config import HfConfig
 from megatron_bridge.families.llama import attention_of, decoder
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.layers.experts import Experts
 
 STACKED = ("experts.gate_up_proj", "experts.down_proj")
 
 
-def qwen3_moe(c: Config) -> Architecture:
-    c.require(decoder_sparse_step=1, mlp_only_layers=[])
+def qwen3_moe(config: HfConfig) -> Architecture:
+    config.require(decoder_sparse_step=1, mlp_only_layers=[])
     experts = Experts(
-        c["hidden_size"],
-        c["moe_intermediate_size"],
-        count=c.get("num_local_experts") or c["num_experts"],
-        top_k=c["num_experts_per_tok"],
-        renormalize=c.get("norm_topk_prob", False),
+        hidden=config["hidden_size"],
+        width=config["moe_intermediate_size"],
+        count=config.get("num_local_experts") or config["num_experts"],
+        top_k=config["num_experts_per_tok"],
+        renormalize=config.get("norm_topk_prob", False),
+        stacked=STACKED if config.has_tensor(STACKED[0]) else None,
     )
-    stacked = STACKED if c.has_tensor(STACKED[0]) else None
-
-    def mlp(norm: str, block: str) -> Layer:
-        return experts.layer(norm, f"{block}.mlp", "gate.weight", stacked)
-
-    return decoder(c, replace(attention_of(c), qk_norm=True), mlp)
+    return decoder(config, replace(attention_of(config), qk_norm=True), experts)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_bridge.world import World
+from megatron_bridge.parallel.world import World
 
 log = logging.getLogger(__name__)
 
@@ -62,19 +62,25 @@ def _open_cpu(path: str, size: int, device: torch.device) -> Tensor:
 
 def share(world: World, size: int) -> dict[int, Tensor] | None:
     """The buffers of this node's ranks, by rank. None on every rank if any was denied."""
-    make, open_ = (_make_cuda, _open_cuda) if world.device.type == "cuda" else (_make_cpu, _open_cpu)
-    buffers, handle, failure = {}, None, ""
+    is_cuda = world.device.type == "cuda"
+    make_buffer = _make_cuda if is_cuda else _make_cpu
+    open_buffer = _open_cuda if is_cuda else _open_cpu
+    buffers = {}
+    handle = None
+    failure = ""
     try:
-        buffers[world.rank], handle = make(size, world.device)
+        buffers[world.rank], handle = make_buffer(size, world.device)
     except (OSError, RuntimeError) as error:
         failure = repr(error)
-    handles = world.gather_in_node((world.rank, handle))
+    handles = world.all_gather_in_node((world.rank, handle))
     try:
         # A process can't open its own CUDA handle, and has no need to.
-        buffers |= {rank: open_(h, size, world.device) for rank, h in handles if rank != world.rank and h is not None}
+        for rank, handle in handles:
+            if rank != world.rank and handle is not None:
+                buffers[rank] = open_buffer(handle, size, world.device)
     except (OSError, RuntimeError) as error:
         failure = repr(error)
-    failures = [text for text in world.gather(failure) if text]
+    failures = [text for text in world.all_gather(failure) if text]
     if failures:
         log.warning(
             "Ranks can't share memory (%s), so weights move by send and receive, which is slower. "

@@ -5,6 +5,7 @@ the node holds is sent to one of them, by the nearest rank that has it. The buff
 bucket fills while the other is read.
 """
 
+import itertools
 import math
 import pickle
 from collections import Counter, defaultdict
@@ -16,12 +17,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_bridge.table import Box, Shape
+from megatron_bridge.parallel.world import World
+from megatron_bridge.spec.kernels import TRANSPORT_BUCKET_BYTES
+from megatron_bridge.spec.table import Box, Shape
 from megatron_bridge.weights import staging
-from megatron_bridge.weights.parts import Parts
-from megatron_bridge.world import World
+from megatron_bridge.weights.views import WeightViews
 
-BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 ALIGN = 256  # bytes; any dtype can start at such an offset
 
 
@@ -56,16 +57,21 @@ class Transport:
         self,
         world: World,
         shapes: Mapping[str, Shape],
-        parts: Parts,
+        parts: WeightViews,
         only_to: int | None = None,
         bucket_bytes: int | None = None,
     ) -> None:
         """`shapes` sets the order. Two ranks' parts must be the same box or not overlap."""
-        self.world, self.shapes = world, shapes
-        self.half = bucket_bytes or BUCKET_BYTES[world.device.type]
-        buckets = list(self._fill_buckets(parts))
+        self.world = world
+        self.shapes = shapes
+        self.node_of: dict[int, int] = {}
+        for number, node in enumerate(world.nodes):
+            self.node_of |= dict.fromkeys(node, number)
+        bucket_bytes = bucket_bytes or TRANSPORT_BUCKET_BYTES[world.device.type]
+        buckets = list(_fill_buckets(self._items(parts, bucket_bytes), bucket_bytes))
         self.half = max(bucket[-1].offset + _aligned(bucket[-1].nbytes) for bucket in buckets)
-        moves = only_to is not None or any(len(item.holders) < world.size for bucket in buckets for item in bucket)
+        is_divided = any(len(item.holders) < world.size for item in itertools.chain.from_iterable(buckets))
+        moves = is_divided or only_to is not None
 
         shared = staging.share(world, 2 * self.half) if moves and only_to is None else None
         readers = range(world.size) if only_to is None else [only_to]
@@ -80,60 +86,71 @@ class Transport:
     def bytes_by_route(self) -> dict[str, int]:
         """What this rank reads in one stream: by pointer, from a sibling's buffer, and what it is sent."""
         counts = dict.fromkeys(("own", "shared", "network"), 0)
-        for item, rank in (entry for bucket in self.buckets for entry in bucket.read):
-            counts["own" if item.own is not None else "network" if rank == self.world.rank else "shared"] += item.nbytes
+        for bucket in self.buckets:
+            for item, via in bucket.read:
+                if item.own is not None:
+                    counts["own"] += item.nbytes
+                elif via == self.world.rank:
+                    counts["network"] += item.nbytes
+                else:
+                    counts["shared"] += item.nbytes
         return counts
 
-    def _fill_buckets(self, parts: Parts) -> Iterator[list[_Item]]:
+    def _holders(self, parts: WeightViews) -> dict[str, dict[tuple[Box, torch.dtype], list[int]]]:
+        """For each tensor, its parts and the ranks that have them."""
+        own_list = pickle.dumps([(box, view.dtype) for box, view in parts.items()])
         # Replicas send equal lists, and each distinct one is unpickled once.
         ranks_by_list = defaultdict(list)
-        for rank, listed in enumerate(self.world.gather(pickle.dumps([(box, t.dtype) for box, t in parts.items()]))):
+        for rank, listed in enumerate(self.world.all_gather(own_list)):
             ranks_by_list[listed].append(rank)
         holders: dict[str, dict[tuple[Box, torch.dtype], list[int]]] = defaultdict(lambda: defaultdict(list))
         for listed, ranks in ranks_by_list.items():
             for box, dtype in pickle.loads(listed):
                 holders[box.tensor][box, dtype] += ranks
+        return holders
 
-        bucket: list[_Item] = []
-        used = 0
+    def _items(self, parts: WeightViews, bucket_bytes: int) -> Iterator[_Item]:
+        holders = self._holders(parts)
         for name, shape in self.shapes.items():
             if sum(box.numel for box, _ in holders[name]) != math.prod(shape):
                 raise RuntimeError(f"The ranks' parts of {name} don't cover it exactly once.")
             for (box, dtype), ranks in holders[name].items():
-                step, at = self.half // dtype.itemsize, 0
-                for piece in (p for i in range(0, box.numel, step) for p in box.cover(i, min(i + step, box.numel))):
-                    own = parts[box].view(-1)[at : at + piece.numel].view(piece.sizes) if box in parts else None
-                    at += piece.numel
-                    item = _Item(piece, dtype, tuple(sorted(ranks)), own)
-                    if used + item.nbytes > self.half:
-                        yield bucket
-                        bucket, used = [], 0
-                    bucket.append(item._replace(offset=used))
-                    used += _aligned(item.nbytes)
-        yield bucket
+                start = 0
+                for piece in _pieces(box, bucket_bytes // dtype.itemsize):
+                    own = None
+                    if box in parts:
+                        own = parts[box].view(-1)[start : start + piece.numel].view(piece.sizes)
+                    yield _Item(piece, dtype, tuple(sorted(ranks)), own)
+                    start += piece.numel
 
     def _route(self, items: list[_Item], nodes: list[list[int]]) -> _Bucket:
-        me, bucket = self.world.rank, _Bucket()
-        node_of = {rank: i for i, node in enumerate(self.world.nodes) for rank in node}
-        for turn, item in enumerate(items):  # `turn` spreads the work over equally good ranks
+        """Each item reaches each of `nodes` via one of its ranks. The items' numbers spread that work evenly."""
+        rank = self.world.rank
+        own_nodes = [node for node in nodes if rank in node]
+        bucket = _Bucket()
+        for number, item in enumerate(items):
             holders = set(item.holders)
-            for node in nodes if item.own is not None else [node for node in nodes if me in node]:
-                local = [rank for rank in node if rank in holders]
-                via = local[turn % len(local)] if local else node[turn % len(node)]
-                if not local:
-                    distance = {rank: abs(node_of[rank] - node_of[via]) for rank in item.holders}
-                    least = min(distance.values())
-                    nearest = [rank for rank in item.holders if distance[rank] == least]
-                    sender = nearest[(turn + via) % len(nearest)]
-                    if sender == me:
+            for node in own_nodes if item.own is None else nodes:  # a holder may have to send to any
+                local_holders = [other for other in node if other in holders]
+                candidates = local_holders or node
+                via = candidates[number % len(candidates)]
+                if not local_holders:
+                    senders = self._nearest(item.holders, via)
+                    sender = senders[(number + via) % len(senders)]
+                    if sender == rank:
                         bucket.send.append((item, via))
-                    if via == me:
+                    if via == rank:
                         bucket.receive.append((item, sender))
-                elif via == me and len(local) < len(node):
+                elif via == rank and len(local_holders) < len(node):
                     bucket.stage.append(item)
-                if me in node:
+                if rank in node:
                     bucket.read.append((item, via))
         return bucket
+
+    def _nearest(self, ranks: tuple[int, ...], to: int) -> list[int]:
+        distances = {rank: abs(self.node_of[rank] - self.node_of[to]) for rank in ranks}
+        least = min(distances.values())
+        return [rank for rank in ranks if distances[rank] == least]
 
     def _slot(self, rank: int, number: int, item: _Item) -> Tensor:
         start = number % 2 * self.half + item.offset
@@ -142,11 +159,12 @@ class Transport:
     def _start_filling(self, number: int) -> list[dist.Work]:
         if number == len(self.buckets):
             return []
-        me, bucket = self.world.rank, self.buckets[number]
+        rank = self.world.rank
+        bucket = self.buckets[number]
         for item in bucket.stage:
-            self._slot(me, number, item).copy_(item.own)  # type: ignore[arg-type]
+            self._slot(rank, number, item).copy_(item.own)  # type: ignore[arg-type]
         operations = [dist.P2POp(dist.isend, item.own, to) for item, to in bucket.send]  # type: ignore[arg-type]
-        operations += [dist.P2POp(dist.irecv, self._slot(me, number, item), by) for item, by in bucket.receive]
+        operations += [dist.P2POp(dist.irecv, self._slot(rank, number, item), by) for item, by in bucket.receive]
         return dist.batch_isend_irecv(operations) if operations else []
 
     def _meet_siblings(self) -> None:
@@ -177,6 +195,24 @@ class Transport:
                     yield name, whole
                     whole = None
         self._meet_siblings()
+
+
+def _pieces(box: Box, most_elements: int) -> Iterator[Box]:
+    for start in range(0, box.numel, most_elements):
+        yield from box.cover(start, min(start + most_elements, box.numel))
+
+
+def _fill_buckets(items: Iterator[_Item], bucket_bytes: int) -> Iterator[list[_Item]]:
+    bucket: list[_Item] = []
+    used = 0
+    for item in items:
+        if used + item.nbytes > bucket_bytes:
+            yield bucket
+            bucket = []
+            used = 0
+        bucket.append(item._replace(offset=used))
+        used += _aligned(item.nbytes)
+    yield bucket
 
 
 def _aligned(nbytes: int) -> int:

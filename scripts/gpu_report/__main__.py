@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from grpo.planner.plan import GIB
+from megatron_bridge.spec.memory import GIB
 
 from .programs import ROOT, Programs
 from .results import Results

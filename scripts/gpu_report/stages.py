@@ -1,4 +1,4 @@
-"""What the report runs. Each stage returns its status and its figures."""
+"""What the report runs. Each stage returns its status and its results."""
 
 import json
 import math
@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
-from grpo.planner.plan import GIB, Hardware
-from megatron_bridge.kernels import Kernels
+from grpo.planner.hardware import Hardware
+from megatron_bridge.spec.kernels import Kernels
+from megatron_bridge.spec.memory import GIB
 
 from .programs import Programs
 from .results import Results, last_lines, metric, outcomes_of_tests, training_results, training_status
@@ -83,8 +84,8 @@ class Stages:
         results = self._benchmark("train_pass", "scripts/bench_train.py", *flags)
         if results["status"] == "passed":
             ours = results["ours"]["mean_logprob"]
-            theirs = results["transformers"]["mean_logprob"]
-            if not math.isclose(ours, theirs, rel_tol=0.01):
+            expected = results["transformers"]["mean_logprob"]
+            if not math.isclose(ours, expected, rel_tol=0.01):
                 results["status"] = "failed: our log-probs are not those of transformers"
         return results
 

@@ -8,9 +8,8 @@ import torch
 
 import reference
 import runs
-import test_warmup
 import tiny
-from megatron_bridge.checkpoint.load import Reader
+from megatron_bridge.checkpoint.load import CheckpointReader
 
 TOLERANCE = 1e-4
 MISMATCH = "train/token_mult_prob_error"
@@ -28,9 +27,9 @@ SETTINGS = dict(
 
 def record_what_runs():
     """On a rank: say which of vLLM's classes the engine is made of, and whether megatron-core was adapted."""
-    from grpo.rollout.engine import Engine
+    from grpo.rollout.vllm.engine import Engine
 
-    test_warmup.watch_the_warm_up()
+    runs.watch_the_warm_up()
     sleep = Engine.sleep
 
     def sleep_and_tell(engine):
@@ -53,7 +52,7 @@ def gradient_error(run, step, model):
     routes = [routes_of(record) for record in records] if "routed_experts" in records[0] else None
     reference.backward(model, records, routes=routes)
     expected = reference.gradients(model)
-    saved = Reader(run / "checkpoints" / f"step_{step:06}")
+    saved = CheckpointReader(run / "checkpoints" / f"step_{step:06}")
     names = [key.removeprefix("exp_avg.") for key in saved.tensors if key.startswith("exp_avg.")]
     errors = []
     for name in names:

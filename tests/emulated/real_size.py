@@ -19,13 +19,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from architectures import CONFIGS
-from grpo.flags import read_recipe, settings_of
-from grpo.launch import prepare
+from grpo.config.yaml_files import read_recipe
 from grpo.machine import Machine
 from megatron_bridge.families import architecture_of
-from megatron_bridge.families.config import Config
-from megatron_bridge.layout import Place
-from megatron_bridge.world import World
+from megatron_bridge.families.hf_config import HfConfig
+from megatron_bridge.parallel.world import World
+from megatron_bridge.spec.layout import Place
+from megatron_bridge.spec.sharding import shards_of
 
 HOST_BYTES = 2 << 40
 GPUS_PER_NODE = 8
@@ -36,7 +36,7 @@ def write_model(folder, name):
     config = CONFIGS[name]
     header = {}
     end = 0
-    for tensor, shape in architecture_of(Config(config)).tensors.items():
+    for tensor, shape in architecture_of(HfConfig(config)).tensors.items():
         start = end
         end = start + 2 * math.prod(shape)
         header[tensor] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
@@ -55,7 +55,7 @@ class RankZero(World):
 
     parts_of_ranks = None
 
-    def gather(self, value):
+    def all_gather(self, value):
         return self.parts_of_ranks(value) if isinstance(value, bytes) else [value] * self.size
 
 
@@ -68,7 +68,7 @@ def parts_of_ranks(model, layout):
         place = Place(tp=rank % layout.tp, ep=rank // layout.etp % layout.ep, etp=rank % layout.etp)
         if place not in lists:
             parts = []
-            for shard in layout.shards(model, place):
+            for shard in shards_of(model, layout, place):
                 parts += [(box, torch.float32 if shard.weight.float32 else torch.bfloat16) for box in shard.boxes]
             lists[place] = pickle.dumps(parts)
         of_ranks.append(lists[place])
@@ -102,9 +102,9 @@ def leave_out_what_needs_values_or_peers():
     from vllm.v1.worker.worker_base import CompilationTimes
 
     replacements = {
-        "grpo.planner.admit.host_memory": lambda: HOST_BYTES,
-        "megatron_bridge.policy.load": lambda *_: None,
-        "megatron_bridge.offload.host_buffer": untouched_host_memory,
+        "grpo.planner.hardware.host_memory": lambda: HOST_BYTES,
+        "megatron_bridge.model.load_views": lambda *_: None,
+        "megatron_bridge.weights.offload.host_buffer": untouched_host_memory,
         "megatron_bridge.weights.staging.share": siblings_buffers,
         "vllm.distributed.parallel_state._node_count": lambda _group: 1,
         "vllm.distributed.device_communicators.shm_broadcast.MessageQueue.create_from_process_group": (
@@ -149,54 +149,54 @@ class Started(NamedTuple):
     quantized: set  # the last part of the name of each such layer
     sync_seconds: float  # of CPU time, the best of three
     resting_bytes: int  # that the trainer holds between steps
-    generating_bytes: int  # in use on the device in the engine's turn
+    generating_bytes: int  # in use on the device while the engine has it
 
 
 def start(recipe, ranks, folder, changes):
     """As train.py starts it, up to the first generation."""
     from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
-    from grpo.rollout.engine import Engine
-    from grpo.rollout.sizing import engine_options
-    from grpo.rollout.turns import Turns
-    from grpo.run.phases import Phases
-    from grpo.trainer import build_trainer
+    from grpo.config.schema import Settings
+    from grpo.job import build_engine
+    from grpo.launch import prepare_training
+    from grpo.run.monitor.phases import PhaseTimer
+    from grpo.training.build import build_trainer
+    from grpo.training.colocation import Colocation
+    from grpo.types import PythonObjects
 
     local_ranks = min(ranks, GPUS_PER_NODE)
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(local_ranks))
     leave_out_what_needs_values_or_peers()
     values = read_recipe(recipe) | changes
     values |= dict(model=str(write_model(folder / "model", values["model"])), data="builtin:arithmetic")
-    launch = prepare(settings_of(values), Machine.here())
+    launch = prepare_training(Settings.of(values), Machine.here(), PythonObjects())
     model = launch.source.architecture
     world = join_fake_world(ranks)
     RankZero.parts_of_ranks = staticmethod(parts_of_ranks(model, launch.layout))
 
-    options = engine_options(launch.settings, model, launch.machine, launch.plan.cache_bytes)
-    engine = Engine(launch.source, world, options, [1], tiny.VOCAB)
-    engine.sleep()
+    engine = build_engine(launch, launch.rollouts_from, world)
     before = torch.cuda.memory_allocated()
-    optimizer = build_trainer(launch.settings, launch.source, world, launch.layout)
+    trainer = build_trainer(launch.config, launch.source, world, launch.layout)
     gc.collect()
     resting_bytes = torch.cuda.memory_allocated() - before
 
-    turns = Turns(engine, optimizer, Phases(world))
+    colocation = Colocation(engine, trainer, PhaseTimer(world))
     with Writes() as writes:
-        turns.to_engine()
+        colocation.sync_weights_to_engine()
     free, total = torch.cuda.mem_get_info()
     parameters = dict(engine.model.named_parameters())
     seconds = []
-    load_weights = engine.load_weights
+    update_weights = engine.update_weights
 
     def timed(tensors):
         started = time.process_time()
-        load_weights(tensors)
+        update_weights(tensors)
         seconds.append(time.process_time() - started)
 
-    engine.load_weights = timed
+    engine.update_weights = timed
     for _ in range(3):
-        turns.to_trainer()
-        turns.to_engine()
+        colocation.give_device_to_trainer()
+        colocation.sync_weights_to_engine()
 
     config = engine.llm.llm_engine.vllm_config
     cache = engine.runner.kv_cache_config

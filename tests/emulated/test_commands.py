@@ -1,11 +1,15 @@
 """The commands other than train.py, where the GPU's libraries are installed."""
 
+import json
+
 import pytest
 
 import reference
 import runs
 import tiny
+import user_script
 from emulated.setups import LIBRARIES
+from ranks import on_ranks
 
 pytestmark = LIBRARIES
 
@@ -28,6 +32,36 @@ def test_generate(models, tmp_path):
     for record in records:
         expected = reference.chosen(reference.completion_logprobs(model, record), record)
         assert record["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def script_and_what_it_leaves(model, folder, keywords):
+    """The bytes in use on the device after each call."""
+    import torch
+
+    import grpo
+
+    def measured(call):
+        def wrapper(**keywords):
+            result = call(**keywords)
+            free, total = torch.cuda.mem_get_info()
+            left.append(total - free)
+            return result
+
+        return wrapper
+
+    left = []
+    grpo.train, grpo.generate = measured(grpo.train), measured(grpo.generate)
+    user_script.main(model, folder, json.dumps(keywords))
+    return left
+
+
+def test_a_script_trains_twice_and_gets_its_memory_back(models, tmp_path, record_property):
+    keywords = dict(max_new_tokens=4, kl_coef=0.1, vllm_args=dict(kv_cache_memory_bytes=64 << 20))
+    (left,) = on_ranks(1, script_and_what_it_leaves, models("llama"), tmp_path, keywords)
+    record_property("left", left)
+    assert runs.rollouts(tmp_path / "first", 2) == runs.rollouts(tmp_path / "second", 2)
+    assert max(runs.metrics(tmp_path / "first", "train/token_mult_prob_error")) < 1.001
+    assert max(left) < left[0] + (1 << 20) and left[0] < 64 << 20
 
 
 def test_export(models, tmp_path):

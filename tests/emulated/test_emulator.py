@@ -17,7 +17,7 @@ pytestmark = TORCH_ONLY
 
 
 def leave_a_tensor_on_the_host():
-    from megatron_bridge.layers.context import Rope
+    from megatron_bridge.modules.context import Rope
 
     build = Rope.__init__
     Rope.__init__ = lambda rope, config, head_size, _device: build(rope, config, head_size, torch.device("cpu"))
@@ -30,17 +30,17 @@ def test_a_tensor_left_on_the_host(models, tmp_path):
 
 def send_a_frozen_weight_only_once():
     """It never changes, so only the sleep can spoil it. The product's own check for unwritten rows is taken out."""
-    from grpo.rollout import reload
-    from grpo.rollout.engine import Engine
+    from grpo.rollout.vllm import reload
+    from grpo.rollout.vllm.engine import Engine
 
-    load = Engine.load_weights
+    load = Engine.update_weights
     sent = set()
 
     def load_what_changes(engine, tensors):
         load(engine, ((name, tensor) for name, tensor in tensors if name not in sent))
         sent.add("model.layers.0.input_layernorm.weight")
 
-    Engine.load_weights = load_what_changes
+    Engine.update_weights = load_what_changes
     reload._mark_rows = lambda weight: torch.zeros_like(weight)
 
 
@@ -52,12 +52,12 @@ def test_a_weight_not_rewritten_after_sleep(models, tmp_path):
 
 
 def reduce_the_head_over(group_of):
-    from megatron_bridge import logprobs, policy
+    from megatron_bridge import logprobs, model
 
     def head_scores(*args, group, **kwargs):
         return logprobs.head_scores(*args, group=group_of(), **kwargs)
 
-    policy.head_scores = head_scores
+    model.head_scores = head_scores
 
 
 def reduce_over_a_host_group():
@@ -83,8 +83,8 @@ def test_a_collective_on_the_wrong_group(models, tmp_path, fault, case, message)
 
 
 def break_the_devices_rules():
-    from megatron_bridge.layers.rotation_triton import rotate
-    from megatron_bridge.world import World
+    from megatron_bridge.modules.rotation_triton import rotate
+    from megatron_bridge.parallel.world import World
 
     World.join()
     x = torch.ones(4, 1, 4, device="cuda")

@@ -5,15 +5,14 @@ import os
 from collections import Counter
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 
+import peaks
 import test_gpu
-import test_planner
 import tiny
 from emulated.setups import LIBRARIES, TORCH_ONLY
-from megatron_bridge.kernels import Kernels
+from megatron_bridge.spec.kernels import Kernels
 from ranks import on_ranks
 
 BOTH_SETUPS = pytest.mark.parametrize(
@@ -23,12 +22,7 @@ BOTH_SETUPS = pytest.mark.parametrize(
 
 def kernels_of_a_pass(folders):
     """For each model, how often each kind of node is in its autograd graph."""
-    from megatron_bridge.layout import Layout
-    from megatron_bridge.options import Options
-    from megatron_bridge.packing import Sample
-    from megatron_bridge.policy import Distribution, Policy
-    from megatron_bridge.source import Source
-    from megatron_bridge.world import World
+    import on_rank
 
     def nodes(node, seen):
         if node is not None and node not in seen:
@@ -37,16 +31,15 @@ def kernels_of_a_pass(folders):
                 nodes(parent, seen)
         return seen
 
-    def loss(scores):
+    def loss(scores, _inputs):
         graphs.append(Counter(node.name() for node in nodes(scores.logprobs.grad_fn, set())))
         return scores.logprobs.sum(), {}
 
     os.environ["NVTE_FLASH_ATTN"] = "1"  # as in many users' job scripts
-    world = World.join()
     graphs = []
-    samples = [Sample(np.arange(5), np.arange(start, start + 4)) for start in range(3)]
+    sequences = [on_rank.sequence(5, 4, first) for first in range(3)]
     for folder in folders:
-        Policy(Source.open(str(folder)), world, Layout(), Options("bfloat16")).backward(samples, loss, Distribution())
+        on_rank.backward(on_rank.trainer(folder, dtype="bfloat16"), sequences, loss)
     return graphs
 
 
@@ -75,7 +68,7 @@ def test_kernels(check):
 
 @LIBRARIES
 def test_offloading(models):
-    on_ranks(1, test_gpu.park, models("qwen3_moe"))
+    on_ranks(1, test_gpu.offload_and_onload, models("qwen3_moe"))
 
 
 def share_under_the_users_options():
@@ -94,39 +87,30 @@ def test_the_staging_buffer_leaves_the_allocators_options():
     on_ranks(1, share_under_the_users_options)
 
 
-def reference_is_pinned(folder):
-    from megatron_bridge.layout import Layout
-    from megatron_bridge.optimizer import Optimizer
-    from megatron_bridge.options import Adam, Options
-    from megatron_bridge.policy import Policy
-    from megatron_bridge.source import Source
-    from megatron_bridge.world import World
+def where_the_reference_waits(folder):
+    import on_rank
 
-    policy = Policy(Source.open(str(folder)), World.join(), Layout(), Options("bfloat16", keep_reference=True))
-    Optimizer(policy, Adam())
-    return [tensor.is_pinned() for tensor in policy.reference]
+    reference = on_rank.Updates(folder, kl_coef=0.1).loop.reference
+    on_device = sum(parameter.untyped_storage().nbytes() for _, parameter in reference.model.parameters)
+    return on_device, reference.weights.host.is_pinned()
 
 
 @TORCH_ONLY
-def test_the_kl_reference_is_pinned(models):
-    (pinned,) = on_ranks(1, reference_is_pinned, models("nemotron_h"))
-    assert pinned and all(pinned)
+def test_the_kl_reference_waits_in_pinned_memory(models):
+    assert on_ranks(1, where_the_reference_waits, models("nemotron_h")) == [(0, True)]
 
 
 def engine_with_routes(folder):
-    from grpo.rollout.engine import Engine
-    from grpo.rollout.options import EngineOptions
-    from megatron_bridge.source import Source
-    from megatron_bridge.world import World
+    import on_rank
 
-    world = World.join()
-    options = EngineOptions(world.size, "float32", 64, 4, 1 << 22, sleeps=True, routes=True)
-    return Engine(Source.open(str(folder)), world, options, list(tiny.MANY_END_TOKENS), tiny.VOCAB)
+    options = dict(tp=int(os.environ.get("WORLD_SIZE", 1)), cache_bytes=1 << 22, sleeps=True, routes=True)
+    return on_rank.engine(folder, tiny.MANY_END_TOKENS, tiny.VOCAB, **options)
 
 
 def sync_and_generate(folder):
+    import on_rank
     import runs
-    from grpo.rollout.engine import Engine, Request
+    from grpo.rollout.vllm.engine import Engine
 
     engine = engine_with_routes(folder)
     weights = {name: tensor.cuda() for name, tensor in runs.tensors(folder).items()}
@@ -136,15 +120,18 @@ def sync_and_generate(folder):
     # Experts are overwritten where they lie, and each of their rows is checked.
     for omitted in ("experts.5.up_proj", "experts.0.gate_proj", "experts.7.down_proj"):
         with pytest.raises(RuntimeError, match=r"layers\.2\.mlp\.experts\S* has 64 of \d+ rows unwritten"):
-            engine.load_weights(item for item in weights.items() if f"layers.2.mlp.{omitted}" not in item[0])
+            engine.update_weights(item for item in weights.items() if f"layers.2.mlp.{omitted}" not in item[0])
 
     def turn(end_tokens, stopping):
         engine.end_tokens = end_tokens
         with mock.patch("vllm.model_executor.model_loader.reload.layerwise._layerwise_process") as rebuild:
-            engine.load_weights(weights.items())
+            engine.update_weights(weights.items())
         assert not rebuild.called
-        requests = [Request(np.arange(40, 45), seed, 40, 1.0) for seed in range(2)]
-        done = dict(engine.generate(requests, lambda: stopping))
+        request_ids = [engine.submit(on_rank.request(range(40, 45), seed, 40)) for seed in range(2)]
+        if stopping:
+            engine.step()
+            engine.abort(request_ids)
+        done = on_rank.run_until_idle(engine)
         return len(done), len(engine.llm.llm_engine.engine_core.engine_core.batch_queue)
 
     assert turn([], stopping=True) == (0, 0)
@@ -161,11 +148,13 @@ def test_experts_are_synced_in_place_and_no_batch_is_left_in_flight(models):
 
 
 def arguments_on(capability, has_toolkit, folder, extra):
-    from grpo.rollout import arguments
-    from grpo.rollout.options import EngineOptions
+    from grpo.rollout.vllm import arguments
+    from grpo.rollout.vllm.engine_options import EngineOptions
     from megatron_bridge.source import Source
 
-    options = EngineOptions(1, "bfloat16", 64, 4, 1 << 22, fp8=True, extra=extra)
+    options = EngineOptions(
+        tp=1, dtype="bfloat16", max_tokens=64, max_sequences=4, cache_bytes=1 << 22, fp8=True, extra=extra
+    )
     with (
         mock.patch("torch.cuda.get_device_capability", return_value=capability),
         mock.patch("vllm.utils.flashinfer.has_flashinfer", return_value=has_toolkit),
@@ -198,9 +187,9 @@ def test_no_kernel_is_chosen_that_could_not_compile(models, capability, has_tool
 
 
 def routes_without_the_patch(folder):
-    from grpo.rollout import engine
+    from grpo.rollout.vllm import patches
 
-    engine.EVERY_PEER_REPORTS_ROUTES = engine.NO_CHAT_WARM_UP
+    patches.EVERY_PEER_REPORTS_ROUTES = patches.NO_CHAT_WARM_UP
     connector = engine_with_routes(folder).runner.aux_output_connector
     return connector._buffer is not None
 
@@ -235,10 +224,10 @@ class Allocated:
 
 
 PLANNED = [
-    test_planner.Case("llama", dtype="bfloat16"),
-    test_planner.Case("qwen3", dtype="bfloat16", samples=3, recompute="selective"),
-    test_planner.Case("qwen3_moe", dtype="bfloat16"),
-    test_planner.Case("qwen3_moe", 2, ep=2, dtype="bfloat16", recompute="selective"),
+    peaks.Case("llama", dtype="bfloat16"),
+    peaks.Case("qwen3", dtype="bfloat16", samples=3, recompute="selective"),
+    peaks.Case("qwen3_moe", dtype="bfloat16"),
+    peaks.Case("qwen3_moe", 2, ep=2, dtype="bfloat16", recompute="selective"),
 ]
 
 
@@ -246,10 +235,10 @@ PLANNED = [
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_plan_follows_the_fused_kernels(models, libraries, ranks, record_property):
     folders = {case: models(case.family) for case in PLANNED if case.ranks == ranks}
-    by_rank = on_ranks(ranks, test_planner.measure, folders, Allocated, True)
+    by_rank = on_ranks(ranks, peaks.measure, folders, Allocated, True)
     errors = {}
     for case, folder in folders.items():
-        (stage,) = test_planner.planned(case, folder, Kernels(cuda=True, transformer_engine=libraries))
+        (stage,) = peaks.planned(case, folder, Kernels(cuda=True, transformer_engine=libraries))
         errors[str(case)] = stage.peak / max(results[case].peak for results in by_rank) - 1
     record_property("errors", errors)
     assert all(abs(error) < 0.1 for error in errors.values()), errors

@@ -4,7 +4,7 @@ import pytest
 
 from emulated import real_size
 from emulated.setups import HOLLOW
-from grpo.flags import RECIPES
+from grpo.config.yaml_files import RECIPES
 from ranks import on_ranks
 
 pytestmark = HOLLOW

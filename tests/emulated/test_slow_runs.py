@@ -72,10 +72,10 @@ def test_the_gpu_report_offline(tmp_path):
 
 
 BROKEN_GRAPHS = """
-from grpo.rollout import engine
+from grpo.rollout.vllm import startup
 
-stock = engine.engine_arguments
-engine.engine_arguments = lambda model, options, cuda: options.extra["enforce_eager"] and stock(model, options, cuda)
+stock = startup.engine_arguments
+startup.engine_arguments = lambda model, options, cuda: options.extra["enforce_eager"] and stock(model, options, cuda)
 """
 
 

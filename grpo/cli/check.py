@@ -1,0 +1,70 @@
+"""grpo-check: a model and a layout against transformers, before a long run."""
+
+import logging
+from typing import Any, NoReturn
+
+import numpy as np
+
+from grpo.cli.frame import run_command
+from grpo.cli.owned_process import OwnedProcess
+from grpo.cli.parser import Parser
+from grpo.config.resolve import resolve
+from grpo.config.schema import Settings
+from grpo.config.yaml_files import given_values
+from grpo.launch import layout_of, open_source
+from grpo.machine import Machine
+from megatron_bridge.errors import UserError
+from megatron_bridge.spec.layout import AXES
+
+log = logging.getLogger(__name__)
+
+CHECK_KEYS = {"model", "model_overrides", "recompute", "micro_batch_tokens", "share_prompts", "megatron_args", *AXES}
+# Relative error of the log-probs, and of the worst tensor's gradient. A mistake in a layout gives errors near 1.
+LIMITS = {"float32": (1e-4, 1e-3), "bfloat16": (2e-2, 0.3)}
+
+
+def main(argv: list[str] | None = None) -> NoReturn:
+    description = "Compare log-probs and every gradient with transformers, which runs in float32 on rank 0's CPU."
+    parser = Parser(description, "[torchrun --nproc-per-node N --no-python] %(prog)s --model M [flags]")
+    parser.add_argument(
+        "--layers", type=int, metavar="N", help="Only the first N, if 8 bytes a parameter don't fit the host."
+    )
+    parser.add_argument("--dtype", dest="precision", choices=list(LIMITS), default="float32", help="Default: float32.")
+    parser.add_settings(CHECK_KEYS)
+    run_command(parser, argv, _check)
+
+
+def _check(flags: dict[str, Any], _process: OwnedProcess) -> None:
+    values = {key: value for key, value in given_values(flags).items() if key in CHECK_KEYS}
+    settings = Settings.of(values | {"dtype": flags["precision"]})
+    if not settings.model.model:
+        raise UserError("Give a --model: a Hugging Face hub id or folder.")
+    if flags["layers"] is not None and flags["layers"] < 1:
+        raise UserError(f"--layers must be 1 or more, not {flags['layers']}.")
+    source = open_source(settings)
+    if flags["layers"]:
+        source = source.shortened(flags["layers"])
+    machine = Machine.here()
+    layout = layout_of(settings, source.architecture, machine)
+
+    from grpo.training.build import build_trainer
+    from megatron_bridge.parallel.world import World
+    from megatron_bridge.verify import compare_with_transformers
+
+    world = World.join()
+    config = resolve(settings, source.architecture, machine.device)
+    logprob_error, gradient_errors = compare_with_transformers(
+        source, world, lambda: build_trainer(config, source, world, layout)
+    )
+
+    worst = max(gradient_errors, key=lambda name: np.nan_to_num(gradient_errors[name], nan=np.inf))
+    logprob_limit, gradient_limit = LIMITS[flags["precision"]]
+    log.info("log-probs: relative error %.1e (limit %.0e)", logprob_error, logprob_limit)
+    log.info(
+        "gradients: relative error %.1e (limit %.0e) at worst, in %s", gradient_errors[worst], gradient_limit, worst
+    )
+    subject = f"{settings.model.model} with {layout.flags}"
+    if not (logprob_error < logprob_limit and gradient_errors[worst] < gradient_limit):
+        raise UserError(f"{subject} does not match transformers. Don't train this way.")
+    log.info("%s matches transformers, in all %d tensors.", subject, len(gradient_errors))
+    world.barrier()

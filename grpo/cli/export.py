@@ -1,0 +1,75 @@
+"""grpo-export: a checkpoint as a Hugging Face folder, in one process."""
+
+import logging
+from pathlib import Path
+from typing import Any, NoReturn
+
+from grpo.cli.frame import run_command
+from grpo.cli.owned_process import OwnedProcess
+from grpo.cli.parser import Parser
+from grpo.config.resolve import model_options
+from grpo.config.schema import Settings
+from grpo.run.folder import RunFolder
+from grpo.types import TrainState
+from megatron_bridge.checkpoint.manifest import MANIFEST, Manifest
+from megatron_bridge.errors import UserError
+from megatron_bridge.source import Source
+
+log = logging.getLogger(__name__)
+
+
+def main(argv: list[str] | None = None) -> NoReturn:
+    parser = Parser(
+        "Write a checkpoint as a Hugging Face folder. Needs no GPU, and memory for one tensor and one file."
+    )
+    parser.add_argument("run", metavar="RUN", help="A run folder, or one checkpoint.")
+    parser.add_argument("--step", metavar="best|N", help="Which checkpoint. Default: the latest.")
+    parser.add_argument("--output", metavar="FOLDER", help="The folder to write. Default: RUN/hf_step_N.")
+    parser.add_argument("--model", help="Where the model that the run started from is now, if it has moved.")
+    run_command(parser, argv, _export)
+
+
+def _choose_checkpoint(run: Path, step: str | None) -> Path:
+    if (run / MANIFEST).exists() and step is None:
+        return run
+    folder = RunFolder(run)
+    saved = folder.saved()
+    if not saved:
+        raise UserError(f"{run} has no checkpoint. Give the folder that was a run's --output.")
+    if step is None:
+        return saved[max(saved)]
+    advice = f"Give --step one of: {', '.join(map(str, saved))}."
+    if step == "best":
+        best = folder.best_step()
+        if best is None:
+            raise UserError(f"No checkpoint was evaluated. {advice}")
+        return saved[best]
+    if not step.isdigit() or int(step) not in saved:
+        raise UserError(f"There is no checkpoint of step {step}. {advice}")
+    return saved[int(step)]
+
+
+def _export(flags: dict[str, Any], _process: OwnedProcess) -> None:
+    checkpoint = _choose_checkpoint(Path(flags["run"]), flags["step"])
+    manifest = Manifest.read(checkpoint)
+    settings = Settings.of(manifest.info["settings"])
+    state = TrainState(**manifest.info["progress"])
+    folder = Path(flags["output"] or checkpoint.absolute().parent.parent / f"hf_step_{state.step:06}")
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists. Remove it, or give another --output.")
+    if damage := manifest.damage(checkpoint):
+        raise UserError(f"The checkpoint is damaged: {damage}. Give another --step.")
+    # Frozen and carried tensors, the config and the tokenizer come from the model that the run started from.
+    source = Source.open(flags["model"] or settings.model.model, settings.model.model_overrides)
+    if source.fingerprint != manifest.info["identity"]["fingerprint"]:
+        raise UserError(f"{source.folder} is not the model that this run started from. Give that one as --model.")
+
+    from megatron_bridge.checkpoint.hf_export import export_model
+    from megatron_bridge.checkpoint.load import CheckpointReader
+
+    reader = CheckpointReader(checkpoint)
+    options = model_options(settings, "cpu")
+    names = [name for name in options.weight_table(source.architecture).tensors if f"weight.{name}" in reader.tensors]
+    trained = ((name, reader.whole("weight", name)) for name in names)
+    export_model(source, folder.absolute(), trained, options, updated=state.updates > 0)
+    log.info("Wrote step %d to %s", state.step, folder)

@@ -1,0 +1,131 @@
+"""--plan: its flags, and the answer to them."""
+
+import argparse
+import json
+import math
+import os
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TextIO
+
+from rich.console import Console
+
+from grpo.config.resolve import resolve
+from grpo.config.schema import Settings, flag
+from grpo.launch import read_architecture
+from grpo.planner import report
+from grpo.planner.advice import shortfall, single_changes
+from grpo.planner.estimate import Planner
+from grpo.planner.hardware import Hardware
+from grpo.planner.plan import Plan
+from grpo.planner.search import MOST_NODES, SEARCHED, LayoutSearch
+from grpo.rollout.vllm.rules import engine_layout_errors
+from megatron_bridge.errors import UserError
+from megatron_bridge.spec.kernels import Kernels
+from megatron_bridge.spec.layout import AXES, Layout
+from megatron_bridge.spec.layout_rules import layout_errors
+from megatron_bridge.spec.memory import GIB
+
+NUMBERS = ("nodes", "gpus_per_node", "gpu_memory", "host_memory")
+
+
+def add_plan_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("The memory plan (layout flags that are left out are searched)").add_argument
+    add("--plan", action="store_true", help="Print the memory plan for GPUs, and stop. Needs only config.json.")
+    add("--nodes", type=int, metavar="N", help="Default: the fewest that fit.")
+    add("--gpus-per-node", type=int, metavar="N", help="Default: 8.")
+    add("--gpu-memory", type=float, metavar="GIB", help="Of one GPU. Default: 80.")
+    add("--host-memory", type=float, metavar="GIB", help="Of one node. Default: enough.")
+    add("--json", action="store_true", help="Print the plan as one JSON object.")
+
+
+def check_plan_flags(flags: Mapping[str, Any]) -> None:
+    for key in (*NUMBERS, "json"):
+        if flags[key] is not None and flags[key] is not False and not flags["plan"]:
+            raise UserError(f"{flag(key)} is only for --plan. Add that, or leave it out: a run finds its own hardware.")
+    for key in NUMBERS:
+        if flags[key] is not None and not 0 < flags[key] < math.inf:
+            raise UserError(f"{flag(key)} must be above 0, not {flags[key]}.")
+
+
+def _planned_hardware(flags: Mapping[str, Any]) -> Hardware:
+    host = int(flags["host_memory"] * GIB) if flags["host_memory"] else None
+    memory = math.ceil((flags["gpu_memory"] or 80) * GIB)
+    of_the_image = Kernels(cuda=True, transformer_engine=True, fla=True, mamba_ssm=True, deep_ep=True)
+    return Hardware(flags["gpus_per_node"] or 8, memory, of_the_image, host)
+
+
+def _command(plan: Plan, argv: list[str]) -> str:
+    """The user's own command, with the plan's flags taken out and the layout put in."""
+    words = []
+    rest = iter(argv[1:])
+    for word in rest:
+        if word.partition("=")[0] in map(flag, (*NUMBERS, *SEARCHED)):
+            if "=" not in word:
+                next(rest, None)
+        elif word not in ("--plan", "--json"):
+            words.append(word)
+    program = [argv[0]] if argv[0].endswith(".py") else ["--no-python", Path(argv[0]).name]
+    start = f"torchrun --nproc-per-node {plan.hardware.ranks_per_node}"
+    if plan.nodes > 1:
+        start += f" --nnodes {plan.nodes} --rdzv-backend c10d --rdzv-endpoint FIRST_NODE:29500"
+    # A flag of 1 is spelt out too, where the user gave it: it may be overriding a recipe.
+    typed = {word.partition("=")[0] for word in argv}
+    for axis in AXES:
+        size = getattr(plan.choice.layout, axis)
+        if size > 1 or flag(axis) in typed:
+            words += [flag(axis), str(size)]
+    words += ["--rollout-tp", str(plan.choice.rollout_tp), "--recompute", plan.choice.recompute]
+    return f"{start} {shlex.join([*program, *words])}"
+
+
+def _why_no_layout(search: LayoutSearch, nodes: int | None) -> str:
+    planner = search.planner
+    given = search.given
+    per_node = search.per_node
+    fixed = Layout((nodes or 1) * per_node, **{axis: given[axis] for axis in AXES if axis in given})
+    if rule := next(layout_errors(planner.model, fixed), None):
+        return f"The layout {fixed.flags} can't work: {rule}. Leave that flag out, and it is searched."
+    if nodes and fixed.ranks % fixed.fewest_ranks:
+        return (
+            f"The layout {fixed.flags} needs a multiple of {fixed.fewest_ranks} GPUs, and --nodes {nodes} has "
+            f"{fixed.ranks}. Change --nodes, or leave it out."
+        )
+    machine = planner.hardware.machine(fixed.ranks)
+    rules = engine_layout_errors(planner.model, given.get("rollout_tp", 1), machine, planner.config.engine.fp8)
+    return f"The engine's layout can't work: {next(rules, 'no size suits these GPUs')}. Leave --rollout-tp out."
+
+
+def _advice(search: LayoutSearch, plan: Plan, nodes: int | None) -> list[str]:
+    lines = [f"\nNothing fits{'' if nodes else f' on up to {MOST_NODES} nodes'}. {shortfall(plan)}"]
+    helps = single_changes(search.planner, plan)
+    others = LayoutSearch(search.planner, {}).best_for(plan.choice.layout.ranks, 1) if search.given else []
+    helps += [f"the layout {other.choice.flags}" for other in others if other.fits]
+    helps += [f"--nodes {more.nodes}" for more in (search.best_for_fewest_nodes()[:1] if nodes else ()) if more.fits]
+    if helps:
+        lines.append(f"Any one of these would fit: {'; '.join(helps)}")
+    return lines
+
+
+def answer_plan(values: Mapping[str, Any], flags: Mapping[str, Any], out: TextIO) -> None:
+    """`values` are the settings that were given, by flag, file or recipe."""
+    given = Settings.of(values)
+    model = read_architecture(given)
+    planner = Planner(resolve(given, model, "cuda"), model, _planned_hardware(flags))
+    if int(os.environ.get("RANK", 0)) > 0:
+        return
+    settings = given.flat()
+    nodes = flags["nodes"]
+    search = LayoutSearch(planner, {key: settings[key] for key in SEARCHED if values.get(key) is not None})
+    plans = search.best_for(nodes * search.per_node) if nodes else search.best_for_fewest_nodes()
+    if not plans:
+        raise UserError(_why_no_layout(search, nodes))
+    commands = [_command(plan, sys.argv) for plan in plans]
+    advice = [] if plans[0].fits else _advice(search, plans[0], nodes)
+    if flags["json"]:
+        print(json.dumps(report.as_json(planner, plans, commands, [line.strip() for line in advice])), file=out)
+    else:
+        report.show(Console(file=out, width=None if out.isatty() else 120), planner, plans, commands, advice)
+    out.flush()

@@ -1,0 +1,62 @@
+"""train.py and grpo-train."""
+
+import logging
+from typing import Any, NoReturn
+
+from grpo.cli.frame import run_command
+from grpo.cli.owned_process import OwnedProcess
+from grpo.cli.parser import Parser
+from grpo.cli.plan_command import add_plan_flags, answer_plan, check_plan_flags
+from grpo.config.resolve import resolve
+from grpo.config.schema import Settings
+from grpo.config.yaml_files import given_values
+from grpo.data.preview import preview
+from grpo.data.prompts import Tokenizer
+from grpo.data.splits import open_data, split_prompts
+from grpo.launch import open_source, prepare_training, with_default_model
+from grpo.machine import Machine
+from grpo.types import PythonObjects
+
+log = logging.getLogger(__name__)
+
+
+def main(argv: list[str] | None = None) -> NoReturn:
+    parser = Parser("Train a language model with GRPO.", "[torchrun --nproc-per-node N] %(prog)s [flags]")
+    parser.add_argument(
+        "--preview", nargs="?", const=3, type=int, metavar="N", help="Show the first prompts, and stop."
+    )
+    parser.add_argument("--prefetch", action="store_true", help="Download the model and the data, and stop.")
+    add_plan_flags(parser)
+    parser.add_settings()
+    run_command(parser, argv, _train)
+
+
+def _train(flags: dict[str, Any], process: OwnedProcess) -> None:
+    values = given_values(flags)
+    check_plan_flags(flags)
+    if flags["json"]:
+        process.console.rich.quiet = True  # nothing but the object goes to standard output
+    if flags["plan"]:
+        answer_plan(with_default_model(values, Machine(gpus=1)), flags, process.output.out)
+        return
+    machine = Machine.here()
+    settings = Settings.of(with_default_model(values, machine))
+    if flags["preview"] is not None or flags["prefetch"]:
+        _open_without_training(settings, machine, flags["preview"])
+        return
+    launch = prepare_training(settings, machine, PythonObjects())
+
+    from grpo.job import run_training  # only now, since it takes seconds to import megatron
+
+    run_training(launch, process)
+
+
+def _open_without_training(settings: Settings, machine: Machine, previewed: int | None) -> None:
+    """The model and the data, in one process whatever the layout."""
+    source = open_source(settings)
+    config = resolve(settings, source.architecture, machine.device).data
+    train, held_out = split_prompts(open_data(config, {}), config, Tokenizer(source, config.reading), holds_out=True)
+    if previewed is None:
+        log.info("The model and the data are here. Set HF_HUB_OFFLINE=1, and HF_HOME as it is now, to run offline.")
+    else:
+        log.info("%s", "\n".join(preview(prompts, previewed) for prompts in (train, *held_out)))

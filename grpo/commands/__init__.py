@@ -1,1 +1,0 @@
-"""The programs: read the command line, and call the rest."""

@@ -1,0 +1,1 @@
+"""Settings as users give them, and the resolved parts that the rest of the code is handed."""

@@ -1,0 +1,137 @@
+"""The settings once resolved: small typed parts, with no default left to fill in. schema.py describes each flag."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from grpo.config.schema import DataSettings, RewardSettings, Settings
+from megatron_bridge.options import ModelOptions, OptimizerOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    train: str
+    evaluation: tuple[str, ...]  # each as DATA or NAME=DATA
+    evaluation_rows: int  # of each set; 0 for all, or for the usual share of the training data
+    evaluates: bool
+    max_prompt_tokens: int
+    reading: DataSettings  # how a record becomes a prompt
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    group_size: int
+    max_new_tokens: int
+    max_total_tokens: int  # of the prompt and the completion
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+
+    @property
+    def truncates(self) -> bool:
+        """Whether it samples from a part of the vocabulary, while the trainer's softmax is over all of it."""
+        return self.top_p < 1 or self.top_k > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationConfig:
+    prompts_per_step: int
+    extra_rounds: int  # of dynamic sampling
+    training: SamplingParams
+    evaluation: SamplingParams
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    tp: int
+    max_tokens: int  # of a prompt and its completion, in training or in evaluation
+    offload: bool
+    fp8: bool
+    records_routes: bool
+    stop: tuple[str, ...]
+    vllm_args: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdvantageConfig:
+    baseline: Literal["mean", "leave_one_out"]
+    scale: bool
+    max_new_tokens: int
+    overlong_tokens: int
+    overlong_penalty: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossConfig:
+    surrogate: Literal["ppo", "cispo", "sapo"]
+    episode_ratio: bool  # GSPO: one ratio for an episode, the geometric mean of its tokens'
+    clip_low: float
+    clip_high: float
+    dual_clip: float  # infinite if it is off
+    correction: Literal["truncate", "mask", "none"]
+    correction_level: Literal["token", "sequence"]
+    correction_min: float
+    correction_max: float
+    kl_coef: float
+    kl_estimator: Literal["k1", "k2", "k3"]
+    entropy_coef: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchingConfig:
+    updates_per_step: int
+    aggregation: Literal["token", "sequence", "constant"]
+    max_new_tokens: int
+    temperature: float
+    skips_zero_advantages: bool
+    keeps_episodes_whole: bool  # in one micro-batch, because the loss sums over an episode's tokens
+    replays_routes: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleConfig:
+    lr: float
+    warmup_steps: int
+    decay: Literal["constant", "linear", "cosine"]
+    min_lr_share: float
+    steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """Each interval is in steps, and 0 means never."""
+
+    steps: int
+    eval_every: int
+    save_every: int
+    keep_last: int
+    keep_every: int
+    keep_rollouts: int
+    time_limit_seconds: float  # infinite if there is none
+    max_mismatch: float  # above which the run warns
+    max_skipped_updates: int
+    profiled_step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    settings: Settings  # as config.yaml and checkpoints record them
+    model: ModelOptions
+    optimizer: OptimizerOptions
+    schedule: ScheduleConfig
+    data: DataConfig
+    rewards: RewardSettings
+    generation: GenerationConfig
+    engine: EngineConfig
+    advantages: AdvantageConfig
+    loss: LossConfig
+    batching: BatchingConfig
+    run: RunConfig
+    is_replay: bool
+
+    @property
+    def longest_trained(self) -> int:
+        """The tokens of the longest sequence that the trainer gets."""
+        sampling = self.generation.training
+        return min(self.data.max_prompt_tokens + sampling.max_new_tokens, sampling.max_total_tokens)

@@ -1,0 +1,342 @@
+"""The settings as a user gives them: the one source of flags, YAML keys, keywords and --help.
+
+Sections only group the help; names are flat. resolve.py turns these into what the rest of the code reads.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+
+from megatron_bridge.errors import UserError
+
+
+def _as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    if isinstance(value, list | tuple):
+        return value
+    return [value]
+
+
+Strings = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Numbers = Annotated[tuple[float, ...], BeforeValidator(_as_list)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, protected_namespaces=()
+    )
+
+
+class ModelSettings(Section):
+    """The model"""
+
+    model: str = ""
+    """A Hugging Face hub id or folder."""
+    model_overrides: dict[str, Any] = {}
+    """Changes to its config.json, for the trainer, the engine and the export alike, such as
+    '{rope_scaling: {rope_type: yarn, factor: 4.0}}'."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """auto is bfloat16 on a GPU and float32 on a CPU. Master weights and gradients are always float32."""
+    freeze_router: bool = False
+    """Don't train the routers of a MoE model."""
+    router_replay: bool = False
+    """On completion tokens, train with the experts that the sampler chose."""
+    lora_rank: NonNegativeInt = 0
+    """Train low-rank adapters and nothing else; 0 trains the whole model."""
+    lora_alpha: PositiveFloat | None = None
+    """An adapter is scaled by alpha / rank. Default: twice the rank."""
+    quantize: Literal["fp8", "nvfp4"] | None = None
+    """Train, sample and export with weights quantized by ModelOpt."""
+    fp8: bool = False
+    """Do the trainer's matrix products in FP8. Needs Transformer Engine."""
+
+
+class DataSettings(Section):
+    """Data"""
+
+    data: str = "builtin:arithmetic"
+    """The prompts: a JSON Lines, JSON, Parquet, CSV or TSV file, a folder, a glob, or a hub data set as
+    OWNER/NAME[:CONFIG][@SPLIT]."""
+    prompt_column: str | None = None
+    """The column that has the prompt. Default: prompt, messages, question, problem, input, instruction or query."""
+    answer_column: str | None = None
+    """The column that rewards get as `answer`. Default: reward_model.ground_truth, answer, ground_truth, solution,
+    output and the like."""
+    encoding: str | None = None
+    """The encoding of text files. Default: UTF-8, UTF-16 or Windows-1252, whichever the file is."""
+    prompt_template: str | None = None
+    """Text in which {prompt} and {COLUMN} are filled in."""
+    chat_template: bool = True
+    """Wrap prompts in the tokenizer's chat template, if it has one."""
+    chat_template_args: dict[str, Any] = {}
+    """Arguments for the chat template, such as '{enable_thinking: false}'."""
+    system_prompt: str | None = None
+    """Put before every prompt that has no system message of its own."""
+    max_prompt_tokens: PositiveInt | None = None
+    """Longer prompts are dropped and counted. Default: 1024, or less to fit the context."""
+
+
+class RewardSettings(Section):
+    """Rewards"""
+
+    reward: Strings = ("math",)
+    """One or more of: math, exact, choice, format, FILE.py:FUNCTION."""
+    format_pattern: str = r"(<think>)?.+</think>.+"
+    """The regular expression that the format reward looks for."""
+    reward_weights: Numbers = ()
+    """A weight for each reward, in the sum that is trained on. Default: all 1."""
+    reward_timeout: PositiveFloat = 30
+    """Seconds that one call of a reward may take."""
+    reward_workers: PositiveInt = 1
+    """Processes that score completions, on each rank."""
+    max_reward_failures: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    """The run stops when more than this share of a step's completions can't be scored."""
+
+
+class SamplingSettings(Section):
+    """Sampling"""
+
+    prompts_per_step: PositiveInt = 8
+    """Prompts in a step, over all ranks."""
+    group_size: PositiveInt = 8
+    """Completions of each prompt: the G of GRPO, usually 8 to 16."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest completion. Default: 1024, or less to fit the context."""
+    temperature: NonNegativeFloat = 1.0
+    """The sampling temperature. The trainer takes its log-probs at the same one."""
+    top_p: Share = 1.0
+    """Nucleus sampling. Below 1, the importance correction is turned off."""
+    top_k: NonNegativeInt = 0
+    """Sample from only so many of the likeliest tokens; 0 for all. Above 0, the importance correction is turned off."""
+    stop: Strings = ()
+    """Strings that end a completion. They stay in it."""
+    max_total_tokens: PositiveInt | None = None
+    """A limit on a prompt and its completion together."""
+    seed: NonNegativeInt = 0
+    """Fixes the order of the data and every sample."""
+
+
+class EvaluationSettings(Section):
+    """Evaluation"""
+
+    eval_data: Strings = ()
+    """One or more sets of held-out prompts, each as DATA or NAME=DATA. Default: rows set aside from --data."""
+    eval_every: NonNegativeInt | None = None
+    """Steps between evaluations; 0 for none. Default: 10 with --eval-data, and otherwise 0."""
+    eval_rows: PositiveInt | None = None
+    """Use only so many rows of each set. Default: all; of --data, a tenth and at most 128."""
+    eval_samples: PositiveInt = 1
+    """Completions of each prompt: the k of pass@k."""
+    eval_temperature: NonNegativeFloat | None = None
+    """The temperature in evaluation; 0 is greedy. Default: --temperature."""
+    eval_top_p: Share | None = None
+    """Nucleus sampling in evaluation. Default: --top-p."""
+    eval_max_new_tokens: PositiveInt | None = None
+    """The longest completion in evaluation. Default: --max-new-tokens."""
+
+
+class OptimizerSettings(Section):
+    """The optimizer"""
+
+    optimizer: Literal["adam", "muon"] = "adam"
+    """muon is for the layers' matrices, and leaves the rest to Adam. Both take the same learning rates."""
+    lr: NonNegativeFloat = 1e-6
+    """The learning rate."""
+    warmup_steps: NonNegativeInt = 0
+    """The learning rate rises linearly over so many steps."""
+    lr_decay: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls from the end of the warm-up until --steps."""
+    min_lr_share: Annotated[float, Field(ge=0, le=1)] = 0
+    """The share of --lr that the decay ends at."""
+    adam_beta1: Beta = 0.9
+    """The decay of Adam's first moment."""
+    adam_beta2: Beta = 0.999
+    """The decay of Adam's second moment."""
+    adam_eps: PositiveFloat = 1e-8
+    """What Adam adds to the root of its second moment."""
+    weight_decay: NonNegativeFloat = 0
+    """Decoupled weight decay (AdamW), of matrices only."""
+    max_grad_norm: PositiveFloat = 1.0
+    """The gradient is clipped to this norm."""
+
+
+class ObjectiveSettings(Section):
+    """The objective"""
+
+    loss: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo", "sapo"] = "dapo"
+    """Sets the surrogate, and the defaults of the next four flags: see docs/objectives.md."""
+    clip_low: NonNegativeFloat | None = None
+    """The policy ratio is clipped at 1 minus this: PPO's epsilon, usually 0.2."""
+    clip_high: NonNegativeFloat | None = None
+    """The policy ratio is clipped at 1 plus this: DAPO's clip-higher, usually 0.28."""
+    aggregation: Literal["token", "sequence", "constant"] | None = None
+    """A mean over tokens, a mean of completions' means, or a sum over completions x --max-new-tokens."""
+    scale_advantages: bool | None = None
+    """Divide each advantage by the standard deviation of its group's rewards. Dr. GRPO does not."""
+    baseline: Literal["mean", "leave_one_out"] = "mean"
+    """What is subtracted from a reward: its group's mean (GRPO), or the mean of the others in its group (RLOO)."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """Where the advantage is negative, the ratio counts only up to this: dual-clip PPO's c, usually 3."""
+    kl_coef: NonNegativeFloat = 0
+    """The weight of the KL term, against the model that the run started from."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """Which of Schulman's estimators the KL term uses. GRPO's paper has k3."""
+    entropy_coef: NonNegativeFloat = 0
+    """The weight of the entropy bonus."""
+    correction: Literal["truncate", "mask", "none"] = "truncate"
+    """Importance sampling: a token is weighted by the trainer's probability over the engine's. Outside its bounds,
+    the weight is clamped (truncate) or is 0 (mask)."""
+    correction_level: Literal["token", "sequence"] = "token"
+    """Whether the importance weight is of each token (TIS), or one for all of a completion's tokens."""
+    correction_min: NonNegativeFloat = 0
+    """The importance weight's lower bound."""
+    correction_max: PositiveFloat = 2
+    """The importance weight's upper bound: the C of truncated importance sampling."""
+    updates_per_step: PositiveInt = 1
+    """The step's groups are divided among this many updates."""
+    dynamic_sampling: NonNegativeInt = 0
+    """Up to this many more rounds of prompts, to replace groups whose rewards are all equal."""
+    overlong_tokens: NonNegativeInt = 0
+    """A completion that reaches into the last so many of --max-new-tokens is penalized."""
+    overlong_penalty: NonNegativeFloat = 1
+    """DAPO's overlong penalty for a completion of --max-new-tokens."""
+
+
+class LayoutSettings(Section):
+    """Layout (ranks that are left over are data-parallel)"""
+
+    tp: PositiveInt = 1
+    """Tensor parallelism, with sequence parallelism."""
+    pp: PositiveInt = 1
+    """Pipeline parallelism."""
+    cp: PositiveInt = 1
+    """Context parallelism."""
+    ep: PositiveInt = 1
+    """Expert parallelism."""
+    etp: PositiveInt = 1
+    """Tensor parallelism within each expert."""
+    rollout_tp: PositiveInt | None = None
+    """Ranks in each vLLM replica. Default: 1 on a CPU, --tp on GPUs."""
+    recompute: Literal["none", "selective", "full"] = "none"
+    """Recompute activations in the backward pass, to save memory."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens that a rank trains on at once. Default: as many as the memory plan allows, up to 768 on a CPU."""
+    memory_check: bool = True
+    """Refuse a layout that the memory plan says can't fit."""
+
+
+class LibrarySettings(Section):
+    """The libraries"""
+
+    share_prompts: bool = True
+    """Put what a group's samples begin with through the trainer once. The gradient is the same."""
+    skip_zero_advantages: bool = True
+    """Leave samples that add nothing to the gradient out of the training pass."""
+    offload: bool | None = None
+    """Keep the trainer's state on the host while the engine generates. Default: on a GPU."""
+    rollout_fp8: bool = False
+    """Sample from an FP8 copy of the policy. GPUs only."""
+    vllm_args: dict[str, Any] = {}
+    """More engine arguments, such as '{enforce_eager: true}'."""
+    megatron_args: dict[str, Any] = {}
+    """More fields of TransformerConfig, such as '{moe_permute_fusion: false}'."""
+    collective_timeout: PositiveFloat = 7200
+    """Seconds after which a collective fails. The watchdog should come first, since it names the cause."""
+
+
+class RunSettings(Section):
+    """The run"""
+
+    output: str | None = None
+    """The run folder. If it holds a run, that run resumes. Default: a new folder under runs/."""
+    steps: NonNegativeInt | None = None
+    """How many steps the run takes in all. Default: 100, or one for each file of --rollouts."""
+    epochs: PositiveFloat | None = None
+    """In place of --steps: as many steps as draw each prompt so often."""
+    rollouts: str | None = None
+    """Train on the saved rollouts in this folder, one file a step, without vLLM."""
+    resume_from: str | None = None
+    """A checkpoint of another run to branch from, if --output has none of its own."""
+    save_every: NonNegativeInt = 10
+    """Steps between checkpoints; 0 for none. The last step is saved too."""
+    keep_last: PositiveInt = 3
+    """Keep this many of the latest checkpoints. The best by evaluation is kept too."""
+    keep_every: NonNegativeInt = 0
+    """Also keep each checkpoint whose step is a multiple of this."""
+    keep_rollouts: NonNegativeInt = 1000
+    """Keep the rollouts of this many of the latest steps."""
+    time_limit: str | None = None
+    """Save and stop after this long: 90s, 30m, 4h or 3:55:00."""
+    stall_timeout: PositiveFloat = 3600
+    """Seconds that one phase may take before the watchdog ends the job."""
+    max_gap: PositiveFloat = 1.05
+    """Warn when the log-prob mismatch, train/token_mult_prob_error, is above this."""
+    max_skipped_updates: PositiveInt = 3
+    """Stop after this many non-finite gradients in a row."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project."""
+    profile: PositiveInt | None = None
+    """Write a torch trace of this step, and the allocation sites that grew from it to the end, to profile/."""
+
+
+class Settings(Section):
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    rewards: RewardSettings = RewardSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    objective: ObjectiveSettings = ObjectiveSettings()
+    optimization: OptimizerSettings = OptimizerSettings()
+    layout: LayoutSettings = LayoutSettings()
+    libraries: LibrarySettings = LibrarySettings()
+    run: RunSettings = RunSettings()
+
+    @staticmethod
+    def of(values: Mapping[str, Any]) -> "Settings":
+        """From flat keys."""
+        nested: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
+        for key, value in values.items():
+            nested[SECTION_OF[key]][key] = value
+        try:
+            return Settings.model_validate(nested)
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = first["msg"].replace("Input should", "should").removeprefix("Value error, ")
+            raise UserError(f"{flag(str(first['loc'][1]))} {problem}, not {first['input']!r}.") from error
+
+    def flat(self) -> dict[str, Any]:
+        """As config.yaml has them."""
+        values = {}
+        for section in self.model_dump(mode="json").values():
+            values.update(section)
+        for key, value in values.items():
+            if isinstance(value, list) and len(value) == 1:
+                values[key] = value[0]
+        return values
+
+    def changed(self, **values: Any) -> "Settings":
+        return Settings.of(self.flat() | values)
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+SECTIONS: dict[str, type[Section]] = {name: type(field.default) for name, field in Settings.model_fields.items()}
+SECTION_OF: dict[str, str] = {}
+for _name, _section in SECTIONS.items():
+    SECTION_OF.update(dict.fromkeys(_section.model_fields, _name))

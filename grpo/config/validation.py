@@ -1,0 +1,62 @@
+"""Settings that are each valid, but can't work together or with this model."""
+
+import math
+
+from grpo.config.parts import Config
+from grpo.config.schema import flag
+from megatron_bridge.errors import UserError
+from megatron_bridge.lora.factors import factors_of
+from megatron_bridge.options import check_dispatcher, check_megatron_fields
+from megatron_bridge.quantization.formats import check_fp8
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.kernels import is_installed
+from megatron_bridge.spec.layout import Layout
+
+
+def check_training(config: Config, model: Architecture, layout: Layout, device: str) -> None:
+    _check_objective(config)
+    _check_model(config, model, layout, device)
+    settings = config.settings
+    if settings.run.steps is not None and settings.run.epochs is not None:
+        raise UserError("Both --steps and --epochs are given. Keep one.")
+    for key, library in (("quantize", "modelopt"), ("wandb_project", "wandb")):
+        if settings.flat()[key] and not is_installed(library):
+            raise UserError(f"{flag(key)} needs the library {library}. Install it, or run make setup.")
+
+
+def _check_objective(config: Config) -> None:
+    sampling = config.generation.training
+    if not config.is_replay and sampling.group_size < 2:
+        raise UserError(
+            "--group-size must be 2 or more: an advantage compares a completion with the others of its prompt."
+        )
+    if not sampling.temperature:
+        raise UserError("--temperature must be above 0 to train. --eval-temperature 0 evaluates greedily.")
+    if not config.is_replay and config.batching.updates_per_step > config.generation.prompts_per_step:
+        raise UserError(
+            "An update takes whole groups, so --updates-per-step can't exceed --prompts-per-step. Lower it."
+        )
+    if config.loss.correction_min > config.loss.correction_max:
+        raise UserError("--correction-min is above --correction-max. Swap them.")
+    if config.advantages.overlong_tokens > sampling.max_new_tokens:
+        raise UserError("--overlong-tokens is more than --max-new-tokens. Lower it.")
+    if math.isfinite(config.loss.dual_clip) and config.loss.surrogate != "ppo":
+        name = config.settings.objective.loss
+        raise UserError(f"--loss {name} has no clipped surrogate for --dual-clip to change. Leave it out.")
+
+
+def _check_model(config: Config, model: Architecture, layout: Layout, device: str) -> None:
+    options = config.model
+    for key in ("freeze_router", "router_replay"):
+        if getattr(config.settings.model, key) and not model.expert_layers:
+            raise UserError(f"{flag(key)} is for models with experts, and this one has none. Leave it out.")
+    if options.fp8:
+        if device != "cuda" or not is_installed("transformer_engine"):
+            raise UserError("--fp8 needs a GPU and Transformer Engine. Use the Docker image, or leave it out.")
+        check_fp8(model, layout)
+    if options.quantize and (options.lora or options.muon):
+        raise UserError("--quantize trains the whole model with Adam. Leave out --lora-rank and --optimizer muon.")
+    if options.lora and not factors_of(model):
+        raise UserError("This model has no attention or MLP for --lora-rank to adapt. Leave it out.")
+    check_megatron_fields(options.megatron)
+    check_dispatcher(options.megatron)

@@ -1,0 +1,89 @@
+"""Config files and shipped recipes. Flags win over the file, and the file over the recipe."""
+
+import re
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from grpo.config.schema import SECTION_OF
+from megatron_bridge.errors import UserError, did_you_mean
+
+RECIPES = {
+    file.name.removesuffix(".yaml"): file
+    for file in sorted(resources.files("grpo.config.recipes").iterdir(), key=lambda file: file.name)
+    if file.name.endswith(".yaml")
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, and reads 1e-5 as a number and 3:55:00 or 007 as they are written."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            name = str(key.value).replace("-", "_")
+            if name in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        octal = node.value.startswith("0") and node.value[1:].isdigit()
+        return str(node.value) if ":" in node.value or octal else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]*\d[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def parse_yaml(text: str | bytes, name: str) -> dict[str, Any]:
+    try:
+        values = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{name}, line {line}: {error.problem}. It must be YAML, with `key: value` lines.") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{name} can't be read ({str(error).splitlines()[0]}). Save it as YAML, in UTF-8.") from error
+    if not isinstance(values, dict | None):
+        raise UserError(f"{name} must hold `key: value` pairs, not {values!r}.")
+    return values or {}
+
+
+def _keys_checked(values: dict[str, Any], name: str) -> dict[str, Any]:
+    values = {str(key).replace("-", "_"): value for key, value in values.items()}
+    for key in values:
+        if key not in SECTION_OF and key != "recipe":
+            raise UserError(f"Unknown key '{key}' in {name}.{did_you_mean(key.lower(), SECTION_OF)} See --help.")
+    return values
+
+
+def read_config_file(path: str | Path) -> dict[str, Any]:
+    try:
+        return _keys_checked(parse_yaml(Path(path).read_bytes(), str(path)), str(path))
+    except OSError as error:
+        raise UserError(f"The config file {path} can't be read ({error.strerror}). Check the path.") from error
+
+
+def read_recipe(name: str) -> dict[str, Any]:
+    if name not in RECIPES:
+        raise UserError(f"There is no recipe '{name}'.{did_you_mean(name, RECIPES)} There are: {', '.join(RECIPES)}.")
+    return _keys_checked(parse_yaml(RECIPES[name].read_bytes(), name), name)
+
+
+def given_values(flags: dict[str, Any]) -> dict[str, Any]:
+    """The values that were given anywhere, by key."""
+    file = read_config_file(flags["config"]) if flags.get("config") else {}
+    recipe = flags.get("recipe") or file.get("recipe")
+    values = overlaid(overlaid(read_recipe(str(recipe)) if recipe else {}, file), flags)
+    return {key: value for key, value in values.items() if key in SECTION_OF}
+
+
+def overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """--steps and --epochs say the same thing, so either one above replaces both below."""
+    if above.get("steps") is not None or above.get("epochs") is not None:
+        below = below | {"steps": None, "epochs": None}
+    return below | above

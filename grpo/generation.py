@@ -1,0 +1,90 @@
+"""Sampling and scoring without training: generate.py, and grpo.generate."""
+
+import contextlib
+import itertools
+import logging
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from grpo.launch import GenerationLaunch
+from grpo.planner.estimate import Planner
+from grpo.planner.hardware import hardware_of
+from grpo.rewards.pool import RewardPool
+from grpo.rollout.records import to_line, to_record
+from grpo.rollout.sampler import Sampler
+from grpo.rollout.statistics import pass_at
+from grpo.rollout.summaries import all_gather_episodes
+from grpo.rollout.vllm.engine import Engine
+from grpo.rollout.vllm.engine_options import engine_options
+from grpo.run.process import Process
+from grpo.types import Episode
+from megatron_bridge.atomic import replacing
+from megatron_bridge.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+SAMPLES_AT_ONCE = 256  # for each rank
+
+
+def run_generation(launch: GenerationLaunch, process: Process, keeps_records: bool) -> list[dict[str, Any]]:
+    """With `keeps_records`, every rank gets them all. Otherwise rank 0 holds one batch's at a time."""
+    world = World.join()
+    params = launch.config.generation.training
+    prompts_at_once = max(SAMPLES_AT_ONCE * world.size // params.group_size, 1)
+    batches = list(itertools.batched(launch.task.train.indices, prompts_at_once))
+    episodes: list[Episode] = []
+    kept: list[dict[str, Any]] = []
+    with contextlib.ExitStack() as closing:
+        rewards = closing.enter_context(contextlib.closing(RewardPool(launch.task.rewards)))
+        engine = _build_engine(launch, world, prompts_at_once)
+        if process.goes_on:
+            closing.callback(engine.close)
+        sampler = Sampler(world, engine, launch.task.tokenizer, rewards, should_stop=lambda: False)
+        stream = None
+        if launch.file and world.rank == 0:
+            launch.file.parent.mkdir(parents=True, exist_ok=True)
+            stream = closing.enter_context(closing.enter_context(replacing(launch.file)).open("wb"))
+
+        process.console.start_bar(0, len(batches))
+        for done, indices in enumerate(batches, 1):
+            prompts = list(filter(None, map(launch.task.train.get, indices)))
+            rollouts = sampler.sample(prompts, params, step=1, first_group=len(episodes) // params.group_size)
+            episodes += all_gather_episodes(rollouts, world)
+            of_all_ranks = itertools.chain.from_iterable(world.gather(rollouts))
+            records = [to_record(rollout) for rollout in sorted(of_all_ranks, key=lambda rollout: rollout.key)]
+            if stream:
+                stream.writelines(map(to_line, records))
+            if keeps_records:
+                kept += world.broadcast(records)
+            if time_left := process.console.advance_bar(done):
+                log.info("%d completions%s", len(episodes), time_left)
+        process.console.stop_bar()
+    _log_results(launch, episodes)
+    world.barrier()
+    return kept
+
+
+def _build_engine(launch: GenerationLaunch, world: World, prompts_at_once: int) -> Engine:
+    model = launch.source.architecture
+    tp = launch.config.engine.tp
+    planner = Planner(launch.config, model, hardware_of(launch.machine)).changed(prompts_per_step=prompts_at_once)
+    cache_bytes = min(world.all_gather(planner.cache_bytes(tp, world.size)))
+    sequences = planner.engine_memory(tp, world.size).running_sequences(cache_bytes)
+    options = replace(
+        engine_options(launch.config, model, sequences, cache_bytes), sleeps=False, real_weights=True, packs=True
+    )
+    tokenizer = launch.task.tokenizer
+    return Engine(launch.source, world, options, tokenizer.end_tokens, tokenizer.vocab)
+
+
+def _log_results(launch: GenerationLaunch, episodes: list[Episode]) -> None:
+    group_size = launch.config.generation.training.group_size
+    prompts = len(episodes) // group_size
+    if too_long := len(launch.task.train.indices) - prompts:
+        log.warning("%d prompts are longer than --max-prompt-tokens, and were dropped.", too_long)
+    if launch.file:
+        log.info("Wrote %d completions of %d prompts to %s", len(episodes), prompts, launch.file)
+    if episodes:
+        log.info("mean reward %.4f", fmean(episode.reward for episode in episodes if episode.reward is not None))
+        log.info("  ".join(f"pass@{k} {rate:.4f}" for k, rate in pass_at(episodes, group_size).items()))

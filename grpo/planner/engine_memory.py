@@ -1,0 +1,139 @@
+"""The engine's memory on one rank."""
+
+import math
+from dataclasses import dataclass
+
+from grpo.config.parts import Config
+from grpo.planner.cache import NULL_BLOCKS, CacheBlocks, gpu_blocks
+from grpo.rollout.vllm.engine_options import CPU_BLOCK_TOKENS, caches_prefixes, engine_dtype
+from megatron_bridge.options import VALUE_BYTES
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.kernels import HOPPER, Kernels
+from megatron_bridge.spec.layers.mamba import Mamba
+from megatron_bridge.spec.memory import FLOAT32_BYTES, only_if
+
+CPU_CACHE_BYTES = 1 << 30
+PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}  # that one step of the engine takes; on a GPU, vLLM's default for an H100
+LEAST_GPU_SEQUENCES = 32
+MOST_GPU_SEQUENCES = 1024  # vLLM's own limit on an H100
+CPU_SEQUENCES = 32  # at once, so that memory does not grow with the samples of a step
+CPU_RECURRENT_BLOCK_TOKENS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineMemory:
+    """Bytes, but for `sequences`. The defaults are those of a replay, which has no engine."""
+
+    weights: float = 0
+    activations: float = 0
+    in_transit: float = 0  # whole tensors on their way in, during the weight sync
+    sequence: int = 1  # the cache of one sequence of full length
+    sequences: int = 0  # that a replica runs at once, if the cache allows
+    least_cache: int = 0
+    most_cache: int = 0
+    blocks: CacheBlocks | None = None  # of a GPU's cache
+
+    def running_sequences(self, cache_bytes: int) -> int:
+        """No more than the cache can start. vLLM refuses a hybrid model with more sequences than blocks."""
+        if self.blocks is None:
+            return self.sequences
+        return max(min(self.sequences, self.blocks.sequences_in(cache_bytes, tokens=1)), 1)
+
+    def cached_sequences(self, cache_bytes: int) -> int:
+        """Those of full length that the cache holds at once."""
+        if self.blocks is not None:
+            cache_bytes -= NULL_BLOCKS * self.blocks.bytes
+        return min(cache_bytes // self.sequence, self.sequences)
+
+
+def engine_memory(config: Config, model: Architecture, tp: int, ranks: int, kernels: Kernels) -> EngineMemory:
+    value_bytes = VALUE_BYTES[engine_dtype(model, config.model.dtype)]
+    vllm_args = config.engine.vllm_args
+    longest = config.engine.max_tokens
+    sequences = _sequences_wanted(config, tp, ranks, kernels.cuda)
+
+    blocks = None
+    if kernels.cuda:
+        prefixes = vllm_args.get(
+            "enable_prefix_caching", caches_prefixes(model, config.engine.records_routes, cuda=True)
+        )
+        blocks = gpu_blocks(model, tp, value_bytes, prefixes)
+        sequence = blocks.of_sequence(longest) * blocks.bytes
+        least_cache = blocks.bytes_for(1, longest)
+        most_cache = blocks.bytes_for(sequences, longest)
+    else:
+        sequence, filled = _cpu_cache(config, model, tp, value_bytes, sequences)
+        least_cache = 4 * sequence
+        most_cache = max(min(filled, CPU_CACHE_BYTES), least_cache)
+    if given := vllm_args.get("kv_cache_memory_bytes"):
+        least_cache = int(given)
+        most_cache = int(given)
+
+    tokens = PREFILL_TOKENS[kernels.device]
+    if not kernels.cuda:
+        tokens = max(tokens, longest)  # a CPU never cuts a prefill
+    tokens = int(vllm_args.get("max_num_batched_tokens") or tokens)
+    widest = max(layer.inference_width(tp) for layer in model.distinct_layers)
+    sampling = 4 * FLOAT32_BYTES * sequences * model.vocab  # logits, log-probs, probabilities and the sampler's noise
+
+    largest = _largest_in_transit(config, model, kernels)
+    whole_and_shard = largest * value_bytes * (1 + 1 / tp)
+    merging_an_adapter = only_if(config.model.lora, largest * FLOAT32_BYTES)
+    return EngineMemory(
+        weights=_weight_bytes(config, model, tp, value_bytes, kernels),
+        activations=tokens * (4 * model.hidden + widest) * value_bytes + sampling,
+        in_transit=whole_and_shard + merging_an_adapter,
+        sequence=sequence,
+        sequences=sequences,
+        least_cache=least_cache,
+        most_cache=most_cache,
+        blocks=blocks,
+    )
+
+
+def _weight_bytes(config: Config, model: Architecture, tp: int, value_bytes: int, kernels: Kernels) -> float:
+    in_layers = sum(count * layer.inference_parameters(tp) for layer, count in model.distinct_layers.items())
+    layer_value_bytes = 1 if config.engine.fp8 else value_bytes
+    embedding = math.prod(model.embedding_weight.shard_shape(tp)) * value_bytes
+    # A CPU may pack a tied head, and vLLM's Nemotron-H never ties.
+    is_tied = model.tied and kernels.cuda and not model.first(Mamba)
+    head = only_if(not is_tied, embedding)
+    return in_layers * layer_value_bytes + embedding + head
+
+
+def _sequences_wanted(config: Config, tp: int, ranks: int, cuda: bool) -> int:
+    if given := config.engine.vllm_args.get("max_num_seqs"):
+        return int(given)
+    if not cuda:
+        return CPU_SEQUENCES
+    samples = config.generation.prompts_per_step * config.generation.training.group_size
+    of_replica = math.ceil(samples * tp / ranks)
+    return min(max(of_replica, LEAST_GPU_SEQUENCES), MOST_GPU_SEQUENCES)
+
+
+def _cpu_cache(config: Config, model: Architecture, tp: int, value_bytes: int, sequences: int) -> tuple[int, int]:
+    """The bytes of one sequence of full length, and of all that run at once."""
+    longest = config.engine.max_tokens
+    per_token = sum(layer.cache_bytes_per_token(tp, value_bytes) for layer in model.layers)
+    state = sum(layer.state_bytes_per_sequence(tp, value_bytes) for layer in model.layers)
+    if model.recurrent:
+        # vLLM pads the state to the size of attention's pages, and those to the state's, so it counts four times.
+        sequence = per_token * (longest + CPU_RECURRENT_BLOCK_TOKENS) + 4 * state
+        return sequence, sequence * sequences
+    sequence = per_token * (longest + CPU_BLOCK_TOKENS)
+    shared = max(min(config.data.max_prompt_tokens, longest) - CPU_BLOCK_TOKENS, 0) * per_token  # by a group's samples
+    groups = math.ceil(sequences / config.generation.training.group_size)
+    return sequence, (sequence - shared) * sequences + shared * groups
+
+
+def _largest_in_transit(config: Config, model: Architecture, kernels: Kernels) -> float:
+    """Elements: of one tensor where the weight sync overwrites the engine in place, and else of a whole layer."""
+    largest: float = model.vocab * model.hidden
+    has_triton_experts = kernels.capability <= HOPPER  # on later GPUs, vLLM lays them out for FlashInfer
+    is_in_place = kernels.cuda and has_triton_experts and not config.engine.fp8
+    for layer in model.distinct_layers:
+        if is_in_place:
+            largest = max(largest, *(math.prod(weight.rows[0].shape) for weight in layer.weights))
+        else:
+            largest = max(largest, layer.inference_parameters(tp=1))
+    return largest

@@ -1,0 +1,200 @@
+"""Settings, a model and hardware -> the plan of a layout."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from grpo.config.parts import Config
+from grpo.config.resolve import resolve
+from grpo.planner.engine_memory import EngineMemory, engine_memory
+from grpo.planner.hardware import PROCESS_BYTES, Hardware
+from grpo.planner.plan import Choice, PartSizes, Plan
+from grpo.planner.state import StateBytes
+from grpo.planner.trainer_memory import TrainerMemory, fullest_batch
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.dispatch import DEEP_EP_BUFFER_BYTES, uses_deep_ep
+from megatron_bridge.spec.kernels import TRANSPORT_BUCKET_BYTES
+from megatron_bridge.spec.layout import Layout
+from megatron_bridge.spec.memory import FLOAT32_BYTES, BatchShape, only_if
+
+ENOUGH_CPU_TOKENS = 512  # more in a micro-batch gain a CPU little speed, unless they keep a group with its prompt
+LEAST_TOKENS = 256
+FILL = 0.9  # of the room, at most, for sizes that are free to choose: the plan's estimates may be a little low
+
+
+class _AroundTraining(NamedTuple):
+    """All of a plan that does not depend on the micro-batch."""
+
+    phases: dict[str, dict[str, float]]
+    host: PartSizes
+    cache_bytes: int
+
+
+class Planner:
+    def __init__(self, config: Config, model: Architecture, hardware: Hardware) -> None:
+        """The config's own layout is not used."""
+        self.config = config
+        self.model = model
+        self.hardware = hardware
+        self.trainer = TrainerMemory(model, config.model, hardware.kernels)
+        self.has_engine = not config.is_replay
+        self.offloads = self.has_engine and config.engine.offload
+        self.engine_memory = functools.cache(self._find_engine_memory)
+
+    def changed(self, **values: object) -> "Planner":
+        config = resolve(self.config.settings.changed(**values), self.model, self.hardware.kernels.device)
+        return Planner(config, self.model, self.hardware)
+
+    def plan(self, choice: Choice) -> Plan:
+        """With the largest micro-batch that leaves some room, or else the smallest."""
+        layout = choice.layout
+        engine = self.engine_memory(choice.rollout_tp, layout.ranks)
+        around = self._around_training(layout, choice.rollout_tp)
+        for tokens in self._token_counts(layout):
+            training = self._training(choice, tokens, around)
+            if sum(training.values()) <= FILL * self.hardware.memory:
+                break
+        batch = self._batch(tokens, layout)
+        return Plan(
+            choice=choice,
+            hardware=self.hardware,
+            micro_batch_tokens=tokens,
+            rows=batch.rows,
+            cache_bytes=around.cache_bytes,
+            cached_sequences=engine.cached_sequences(around.cache_bytes),
+            running_sequences=engine.running_sequences(around.cache_bytes),
+            cache_blocks=around.cache_bytes // engine.blocks.bytes if engine.blocks else None,
+            rank_parameters=max(state.numel for state in self.trainer.states(layout)),
+            logprob_bytes=int(self.trainer.logprob_pass(layout, batch)),
+            phases={name: _whole_bytes(parts) for name, parts in (around.phases | {"train": training}).items()},
+            host=around.host,
+        )
+
+    def cache_bytes(self, tp: int, ranks: int, beside: float = 0, share: float = FILL) -> int:
+        """As much as the sequences can fill, or `share` of the room. A CPU's is small, whatever the room."""
+        engine = self.engine_memory(tp, ranks)
+        room = engine.most_cache
+        if self.hardware.cuda:
+            taken = self.hardware.reserve + self._staging(ranks) + engine.weights + engine.activations + beside
+            room = int((self.hardware.memory - taken) * share)
+        return max(min(room, engine.most_cache), engine.least_cache)
+
+    def peak_at_rest(self, layout: Layout, rollout_tp: int) -> float:
+        """A quick lower bound on the plan's peak, without activations. The host counts too, scaled to the device."""
+        around = self._around_training(layout, rollout_tp)
+        host = sum(around.host.values()) / (self.hardware.host_memory or math.inf) * self.hardware.memory
+        return max(host, *(sum(parts.values()) for parts in around.phases.values()))
+
+    def least_training(self, choice: Choice) -> float:
+        around = self._around_training(choice.layout, choice.rollout_tp)
+        return sum(self._training(choice, self._token_counts(choice.layout)[-1], around).values())
+
+    def disk(self) -> PartSizes:
+        """A checkpoint has float32 master weights and the optimizer's moments, and each element once."""
+        checkpoint = int(self.trainer.states(Layout())[0].saved)
+        run = self.config.run
+        kept = 0
+        if run.save_every:
+            kept = run.keep_last + 1  # an old one goes only once the new one is whole
+            if run.eval_every:
+                kept += 1  # the best
+            if run.keep_every:
+                kept += run.steps // math.lcm(run.keep_every, run.save_every)
+            kept = min(kept, math.ceil(run.steps / run.save_every))
+        export = self.model.parameters * self.config.model.value_bytes
+        return {"checkpoint": checkpoint, "checkpoints": checkpoint * kept, "export": export}
+
+    def _find_engine_memory(self, tp: int, ranks: int) -> EngineMemory:
+        if not self.has_engine:
+            return EngineMemory()
+        return engine_memory(self.config, self.model, tp, ranks, self.hardware.kernels)
+
+    def _staging(self, ranks: int) -> float:
+        return only_if(ranks > 1, 2 * TRANSPORT_BUCKET_BYTES[self.hardware.kernels.device])
+
+    def _batch(self, tokens: int, layout: Layout) -> BatchShape:
+        config = self.config
+        sharing = config.generation.training.group_size if config.model.shares_prefixes(self.model, layout) else 1
+        return fullest_batch(tokens, config.longest_trained, config.data.max_prompt_tokens, sharing, layout)
+
+    def _token_counts(self, layout: Layout) -> list[int]:
+        """The sizes of micro-batch to try, largest first."""
+        config = self.config
+        most = config.model.micro_batch_tokens
+        if config.settings.layout.micro_batch_tokens:
+            return [most]
+        least = max(math.ceil(config.longest_trained / layout.cp), LEAST_TOKENS)  # fewer would save nothing
+        if self.hardware.cuda:
+            most = max(most, least)
+        else:
+            sampling = config.generation.training
+            whole_group = config.data.max_prompt_tokens + sampling.group_size * sampling.max_new_tokens
+            most = min(most, max(ENOUGH_CPU_TOKENS, whole_group))
+        counts = [most]
+        while counts[-1] > least:
+            counts.append(max(counts[-1] // 2, least))
+        return counts
+
+    def _around_training(self, layout: Layout, rollout_tp: int) -> _AroundTraining:
+        hardware = self.hardware
+        options = self.config.model
+        engine = self.engine_memory(rollout_tp, layout.ranks)
+        states = self.trainer.states(layout)
+        trainer_state = _parts_of_state(max(states, key=lambda state: state.between_steps))
+        parameters = max(state.parameters for state in states)
+        has_deep_ep = uses_deep_ep(self.model, layout, options.dtype, hardware.ranks_per_node, hardware.kernels)
+        deep_ep_buffers = only_if(has_deep_ep, DEEP_EP_BUFFER_BYTES)
+        always = {
+            "staging": only_if(self.has_engine, self._staging(layout.ranks)),
+            "reserve": hardware.reserve + deep_ep_buffers,
+        }
+        host = {
+            "offloaded": only_if(self.offloads, max(state.parameters + state.optimizer for state in states)),
+            "snapshot": max(state.saved for state in states),  # a stop saves even with --save-every 0
+            "reference": only_if(self.config.loss.kl_coef and not options.lora, parameters),
+            "processes": PROCESS_BYTES["cuda"],
+        }
+        if not hardware.cuda:  # the host is the device
+            always["host_copies"] = host["snapshot"] + host["reference"]
+            host = {}
+
+        idle_engine: dict[str, float] = {}
+        idle_trainer: dict[str, float] = {}
+        if self.offloads and hardware.cuda:
+            cache = self.cache_bytes(rollout_tp, layout.ranks, deep_ep_buffers)
+        else:  # the cache and the activations share what is left
+            cache = self.cache_bytes(rollout_tp, layout.ranks, deep_ep_buffers + sum(trainer_state.values()), share=0.5)
+            idle_engine = {"engine_weights": engine.weights, "cache": cache}
+            idle_trainer = trainer_state
+        phases = {}
+        if self.has_engine:
+            awake = idle_trainer | always | {"engine_weights": engine.weights}
+            phases["generate"] = awake | {"cache": cache, "activations": engine.activations}
+            phases["swap"] = awake | idle_engine | {"parameters": parameters}
+            phases["swap"]["staging"] += engine.in_transit
+        phases["train"] = trainer_state | idle_engine | always
+        # The export passes through rank 0, one float32 tensor at a time.
+        largest_exported = only_if(not options.lora, FLOAT32_BYTES * self.model.vocab * self.model.hidden)
+        phases["save"] = phases["train"] | {
+            "staging": always["staging"] + self._staging(layout.ranks) + largest_exported
+        }
+        ranks_on_node = min(hardware.ranks_per_node, layout.ranks)
+        return _AroundTraining(phases, _whole_bytes({part: size * ranks_on_node for part, size in host.items()}), cache)
+
+    def _training(self, choice: Choice, tokens: int, around: _AroundTraining) -> dict[str, float]:
+        stages = self.trainer.stages(choice.layout, choice.recompute, self._batch(tokens, choice.layout))
+        worst = max(stages, key=lambda stage: stage.peak)
+        passing = {
+            "activations": worst.activations,
+            "logprob_tiles": worst.logprob_tiles,
+            "moe_dispatch": worst.moe_dispatch,
+        }
+        return around.phases["train"] | _parts_of_state(worst.state) | passing
+
+
+def _parts_of_state(state: StateBytes) -> dict[str, float]:
+    return {"parameters": state.parameters, "gradients": state.gradients, "optimizer": state.optimizer}
+
+
+def _whole_bytes(parts: dict[str, float]) -> PartSizes:
+    return {part: int(size) for part, size in parts.items() if size}

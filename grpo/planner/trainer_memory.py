@@ -1,0 +1,173 @@
+"""The trainer's memory on each pipeline stage."""
+
+import functools
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+
+from grpo.planner.state import ParameterKind, StateBytes, kinds_of_layer, parameter_kinds, state_bytes
+from megatron_bridge.options import ModelOptions
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.kernels import LOGPROB_TILE, Kernels
+from megatron_bridge.spec.layers.attention import Attention
+from megatron_bridge.spec.layout import Layout
+from megatron_bridge.spec.memory import FLOAT32_BYTES, BatchShape, Cost, TrainingPass, chain, only_if, piece
+from megatron_bridge.spec.sharding import pipeline_stages, weights_around_layers
+
+SKEW = 2  # under expert parallelism, the busiest rank is taken to get this many times the mean of the rows
+
+
+class StageMemory(NamedTuple):
+    """Bytes on one rank. The last three are those at the peak of a training step."""
+
+    state: StateBytes
+    activations: float
+    moe_dispatch: float = 0
+    logprob_tiles: float = 0
+
+    @property
+    def peak(self) -> float:
+        return self.state.between_steps + self.activations + self.moe_dispatch + self.logprob_tiles
+
+
+def fullest_batch(tokens: int, longest: int, prompt: int, sharing: int, layout: Layout) -> BatchShape:
+    """The most of each size that a micro-batch of `tokens` can have. `sharing` completions may share a prompt."""
+    rows = max(tokens, math.ceil(longest / layout.cp))  # a sequence is never cut
+    rows += -rows % layout.tp
+    keys = 0
+    if layout.cp > 1:  # a rank's two chunks of a sequence see 2 cp + 1 chunks between them
+        keys = math.ceil(rows * (layout.cp + 0.5))
+    elif sharing > 1:  # at worst, completions of two tokens, each with its own copy of the prompt's keys
+        keys = math.ceil(rows * (prompt + 1) * sharing / (prompt + sharing))
+    return BatchShape(
+        rows=rows,
+        targets=rows,
+        keys=keys,
+        masked=rows * longest if keys else 0,
+        sequences=math.ceil(rows * layout.cp / longest),
+        skew=min(layout.ep, SKEW),
+    )
+
+
+class TrainerMemory:
+    """Equal layers are counted once, so that a search can try thousands of layouts."""
+
+    def __init__(self, model: Architecture, options: ModelOptions, kernels: Kernels) -> None:
+        """The options' recomputation and micro-batch size are not used: each question brings its own."""
+        self.model = model
+        self.options = options
+        self.kernels = kernels
+        self.layers = list(options.weight_table(model).distinct_layers)
+        self._stage_layers = functools.cache(self._find_stage_layers)
+        self._stage_parameters = functools.cache(self._count_stage_parameters)
+        self._layer_costs = functools.cache(self._find_layer_costs)
+        self.states = functools.cache(self._count_states)
+
+    def _find_stage_layers(self, pp: int) -> list[list[int]]:
+        """Each stage's layers, as places in self.layers."""
+        return [[self.layers.index(layer) for layer in stage] for stage in pipeline_stages(self.model, pp)]
+
+    def _count_stage_parameters(self, layout: Layout) -> list[Counter[ParameterKind]]:
+        of_layers = [kinds_of_layer(layer, layout, self.options) for layer in self.layers]
+        stages = []
+        for number, layers in enumerate(self._stage_layers(layout.pp)):
+            before, after = weights_around_layers(self.model, number, layout.pp)
+            kinds = parameter_kinds(before + after, layout, self.options, in_layer=False)
+            for layer, repeats in Counter(layers).items():
+                kinds.update({kind: count * repeats for kind, count in of_layers[layer].items()})
+            stages.append(kinds)
+        return stages
+
+    def _count_states(self, layout: Layout) -> list[StateBytes]:
+        stages = self._stage_parameters(replace(layout, ranks=1, cp=1))  # neither of those divides a parameter
+        return [
+            state_bytes(kinds, layout, self.options.value_bytes, self.kernels.transformer_engine) for kinds in stages
+        ]
+
+    def _find_layer_costs(self, training: TrainingPass) -> list[Cost]:
+        return [layer.activation_cost(training) for layer in self.layers]
+
+    def logprob_pass(self, layout: Layout, batch: BatchShape) -> float:
+        """The most that the fused head allocates, in either direction. All of it is float32."""
+        hidden = self.model.hidden
+        vocab_shard = math.ceil(self.model.vocab / layout.tp)
+        tile_tokens, tile_rows = LOGPROB_TILE[self.kernels.device]
+        tokens = min(tile_tokens, batch.targets)
+        rows = min(tile_rows, vocab_shard)
+        trains_head = not self.options.lora
+
+        tile = tokens * rows
+        input_gradient = batch.targets * hidden
+        unused_weight_gradient = only_if(not trains_head, rows * hidden)
+        product = max(tokens, only_if(trains_head, rows)) * hidden
+        float32_factors = only_if(self.options.dtype != "float32" and not self.kernels.cuda, (tokens + rows) * hidden)
+        last_tile = only_if(batch.targets > tokens or vocab_shard > rows, tile)  # which lives until this one is done
+        entropy_tiles = only_if(self.options.entropy_gradient, 2 * tile)
+        beside_the_tile = max(last_tile + entropy_tiles, product + float32_factors)
+        return FLOAT32_BYTES * (input_gradient + unused_weight_gradient + tile + beside_the_tile)
+
+    def stages(self, layout: Layout, recompute: str, batch: BatchShape) -> list[StageMemory]:
+        training = self._training_pass(layout, recompute, batch)
+        residual = training.residual
+        costs = self._layer_costs(training)
+        if recompute == "full":  # a layer's own count includes its input, and not the output that is made again
+            costs = [cost.recomputed(0)._replace(kept=residual).beside(residual) for cost in costs]
+        # megatron-core's own linear layers gather their input into a buffer that is never freed.
+        standing = only_if(training.trains_weights and not self.kernels.transformer_engine, training.gathered)
+        sent_and_received = only_if(layout.pp > 1, 2 * residual)
+
+        stages = []
+        for number, state in enumerate(self.states(layout)):
+            pieces = [self._rotation_cost(training)]
+            if number == 0:
+                pieces.append(_embedding_cost(training))
+            pieces += [costs[layer] for layer in self._stage_layers(layout.pp)[number]]
+            if number == layout.pp - 1:
+                pieces += [training.norm(residual), self._head_cost(layout, training)]
+            else:
+                pieces.append(piece(residual))
+            micro_batch = chain(pieces)
+            # One forward, one backward: a stage has a micro-batch under way for itself and each later stage.
+            others = layout.pp - 1 - number
+            peak = micro_batch.peak + others * micro_batch.kept + sent_and_received
+            routed = micro_batch.peak_routed + others * micro_batch.kept_routed
+            if state.update > peak:
+                stages.append(StageMemory(state, state.update + standing))
+            else:
+                activations = peak + standing - routed - micro_batch.peak_tiles
+                stages.append(StageMemory(state, activations, routed, micro_batch.peak_tiles))
+        return stages
+
+    def _training_pass(self, layout: Layout, recompute: str, batch: BatchShape) -> TrainingPass:
+        return TrainingPass(
+            batch=batch,
+            kernels=self.kernels,
+            hidden=self.model.hidden,
+            value_bytes=self.options.value_bytes,
+            tp=layout.tp,
+            cp=layout.cp,
+            ep=layout.ep,
+            etp=layout.etp,
+            rope=self.model.rope,
+            selective=recompute == "selective",
+            lora_rank=self.options.lora.rank if self.options.lora else 0,
+        )
+
+    def _rotation_cost(self, training: TrainingPass) -> Cost:
+        attention = self.model.first(Attention)
+        if attention is None or not self.model.rope:
+            return piece()
+        return piece(training.bytes_of(attention.head_size))
+
+    def _head_cost(self, layout: Layout, training: TrainingPass) -> Cost:
+        tiles = self.logprob_pass(layout, training.batch)
+        scored_rows = training.batch.targets * self.model.hidden * training.value_bytes
+        scattering_the_gradient = training.residual + training.gathered + training.hidden_states
+        return Cost(kept=scored_rows, peak=scored_rows + max(tiles, scattering_the_gradient), peak_tiles=tiles)
+
+
+def _embedding_cost(training: TrainingPass) -> Cost:
+    """Its gradient is added to the buffer in float32."""
+    in_float32 = only_if(not training.is_float32, training.in_float32(training.hidden_states))
+    return piece(scratch=training.hidden_states + in_float32 + training.gathered)

@@ -1,0 +1,42 @@
+"""The metrics of a list of episodes."""
+
+import math
+from collections import defaultdict
+from statistics import fmean
+
+from grpo.types import Episode
+
+
+def episode_metrics(episodes: list[Episode], prefix: str) -> dict[str, float]:
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    reward_parts = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.pieces[-1].reward_parts.items():
+            reward_parts[name].append(value)
+    metrics = {
+        "reward": fmean(rewards or [math.nan]),
+        "reward_failures": len(episodes) - len(rewards),
+        "completion_length": fmean(episode.loss_tokens for episode in episodes),
+        "truncated": fmean(episode.pieces[-1].finish_reason == "length" for episode in episodes),
+        **{f"rewards/{name}": fmean(values) for name, values in reward_parts.items()},
+    }
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def evaluation_metrics(episodes: list[Episode], group_size: int, prefix: str) -> dict[str, float]:
+    pass_rates = pass_at(episodes, group_size)
+    metrics = episode_metrics(episodes, prefix)
+    metrics[f"{prefix}/accuracy"] = pass_rates[1]
+    return metrics | {f"{prefix}/pass@{k}": rate for k, rate in pass_rates.items()}
+
+
+def pass_at(episodes: list[Episode], group_size: int) -> dict[int, float]:
+    """The unbiased estimate of pass@k (Chen et al., 2021), for k = 1, 2, 4 ... `group_size`."""
+    correct_by_group = defaultdict[int, int](int)
+    for episode in episodes:
+        correct_by_group[episode.group] += episode.pieces[-1].is_correct
+    rates = {}
+    for k in sorted({group_size, *(2**power for power in range(group_size.bit_length()))}):
+        all_wrong = (math.comb(group_size - correct, k) for correct in correct_by_group.values())
+        rates[k] = fmean(1 - ways / math.comb(group_size, k) for ways in all_wrong)
+    return rates

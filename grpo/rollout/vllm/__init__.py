@@ -1,0 +1,1 @@
+"""The adapter for vLLM. Nothing outside this package imports it."""

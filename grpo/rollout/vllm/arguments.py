@@ -1,0 +1,85 @@
+"""An engine's options -> the arguments of vLLM's `LLM`, and the environment variables that choose its kernels."""
+
+import os
+from typing import Any
+
+import torch
+
+from grpo.rollout.vllm.engine_options import CPU_BLOCK_TOKENS, NOT_QUANTIZED, EngineOptions, caches_prefixes
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.kernels import HOPPER, cuda_toolkit
+from megatron_bridge.spec.layers.delta_net import DeltaNet
+
+BLACKWELL_MAJOR = 10  # of its compute capability
+
+
+def engine_arguments(model: Architecture, options: EngineOptions, cuda: bool) -> dict[str, Any]:
+    arguments: dict[str, Any] = dict(
+        distributed_executor_backend="external_launcher",
+        tensor_parallel_size=options.tp,
+        dtype=options.dtype,
+        seed=0,
+        config_format="hf",  # not the files that Mistral ships beside those
+        load_format="safetensors" if options.real_weights else "dummy",
+        skip_tokenizer_init=not options.stop,
+        generation_config="vllm",  # not the model's own top-p or penalties, which the trainer would not know
+        logprobs_mode="processed_logprobs",  # at the sampling temperature
+        max_model_len=options.max_tokens,
+        max_num_seqs=options.max_sequences,
+        kv_cache_memory_bytes=options.cache_bytes,
+        enable_prefix_caching=caches_prefixes(model, options.routes, cuda),
+        language_model_only=True,
+    )
+    arguments |= _on_gpu(model, options) if cuda else _on_cpu(model, options)
+    return arguments | dict(options.extra)
+
+
+def _on_gpu(model: Architecture, options: EngineOptions) -> dict[str, Any]:
+    arguments: dict[str, Any] = dict(
+        enable_sleep_mode=options.sleeps,
+        enable_return_routed_experts=options.routes,
+        gpu_memory_utilization=0.1,  # with the cache's size given, this is only the share that must be free at first
+    )
+    if model.recurrent:
+        arguments.update(mamba_ssm_cache_dtype="float32")  # as in the trainer's kernels, whatever config.json says
+    if options.fp8:
+        arguments.update(quantization="fp8_per_block", quantization_config={"ignore": list(NOT_QUANTIZED)})
+        _choose_fp8_kernels()
+    return arguments | _without_missing_flashinfer(model, options)
+
+
+def _choose_fp8_kernels() -> None:
+    if cuda_toolkit() is None:  # both would compile their kernels with it
+        os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")
+        os.environ.setdefault("VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER", "0")
+    if torch.cuda.get_device_capability() == HOPPER:
+        # vLLM would round every weight a second time, for scales that are powers of two. Only Blackwell needs those.
+        os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")
+
+
+def _without_missing_flashinfer(model: Architecture, options: EngineOptions) -> dict[str, Any]:
+    """FlashInfer needs prebuilt kernels or a CUDA toolkit. In four places, vLLM uses it without asking for either."""
+    from vllm.utils.flashinfer import has_flashinfer
+
+    if has_flashinfer():
+        return {}
+    os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    arguments = {}
+    if model.first(DeltaNet):
+        arguments["gdn_prefill_backend"] = "triton"
+    major, _ = torch.cuda.get_device_capability()
+    if major == BLACKWELL_MAJOR and "backend" not in options.extra.get("attention_config", {}):
+        arguments["attention_backend"] = "TRITON_ATTN"
+    return arguments
+
+
+def _on_cpu(model: Architecture, options: EngineOptions) -> dict[str, Any]:
+    # A seeded request whose prefill is cut in two makes vLLM rewind its generator, which a CPU's can't do.
+    at_once = max(options.max_tokens, options.max_sequences, 1024)
+    arguments: dict[str, Any] = dict(enforce_eager=True, enable_chunked_prefill=False, max_num_batched_tokens=at_once)
+    if not model.recurrent:
+        arguments.update(
+            block_size=CPU_BLOCK_TOKENS, scheduler_cls="grpo.rollout.vllm.cpu.group_scheduler.GroupScheduler"
+        )
+    return arguments

@@ -1,0 +1,43 @@
+"""A scheduler that prefills a prompt once for its whole group, to the last token but one.
+
+vLLM's prefix cache shares whole blocks. A CPU's hold 32 tokens, so every sample would compute up to 32 again.
+"""
+
+from typing import Any
+
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
+
+
+class GroupScheduler(Scheduler):
+    """A group's first request computes the prompt. The others wait one step, and then start from its blocks."""
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        self.held_back = 0
+        return super().schedule(*args, **kwargs)
+
+    def _sibling(self, request: Request) -> Request | None:
+        if request.num_output_tokens or not self.cache_config.enable_prefix_caching:
+            return None
+        return next((other for other in self.running if other.prompt_token_ids == request.prompt_token_ids), None)
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        """Whether the request may start in this step."""
+        # Places are kept for those held back, or later groups would take them and the prompt be gone by their turn.
+        if len(self.running) + self.held_back >= self.max_num_active_reqs:
+            return False
+        sibling = self._sibling(request)
+        if sibling and sibling.num_computed_tokens < sibling.num_prompt_tokens:
+            self.held_back += 1
+            return False
+        return super()._handle_blocked_waiting_request(request)
+
+    def _get_local_prefix_cache_hit(self, request: Request) -> Any:
+        """vLLM copies a block that a hit ends in the middle of. The last token is left, since it gives the logits."""
+        if not (sibling := self._sibling(request)):
+            return super()._get_local_prefix_cache_hit(request)
+        cache = self.kv_cache_manager
+        tokens = request.num_prompt_tokens - 1
+        count = -(-tokens // self.block_size)
+        blocks = tuple(list(of_layers[:count]) for of_layers in cache.get_blocks(sibling.request_id).blocks)
+        return cache.create_kv_cache_blocks(blocks), tokens, 0, False

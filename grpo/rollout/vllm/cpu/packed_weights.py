@@ -1,0 +1,37 @@
+"""Which of a CPU engine's matrices vLLM packs for oneDNN.
+
+Packing makes each token a little cheaper, and must be done again at every weight sync.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers import utils
+from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from megatron_bridge import patch
+
+FEW_ROWS = 32  # oneDNN keeps a kernel for each number of rows, so memory would grow with every new prompt length
+
+
+def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """oneDNN on a matrix as it lies. For few rows, torch's own product takes up to twice as long."""
+    if len(x) > FEW_ROWS:
+        return torch.nn.functional.linear(x, weight, bias)
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return result
+
+
+def choose_packing(packs: bool) -> None:
+    """Call before the engine is built."""
+
+    def prepare(layer: Any, remove_weight: bool) -> None:
+        never_multiplied = type(layer) is VocabParallelEmbedding
+        if never_multiplied or (not packs and layer.weight.dtype == torch.float32):
+            layer.cpu_linear = plain_linear
+        else:
+            dispatch_cpu_unquantized_gemm(layer, remove_weight)
+
+    patch.apply([patch.Patch(utils.__name__, "dispatch_cpu_unquantized_gemm", prepare, "it packs every matrix")])

@@ -1,0 +1,212 @@
+"""The engine: `submit`, `step` and `abort`, over a vLLM that runs inside this process.
+
+Each block of `tp` ranks is a replica, and all its ranks must give vLLM the same requests in the same order. So a
+request's owner only queues it. At fixed steps the peers exchange their queues, and each applies them in rank order.
+Only the owner gets the completion.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from grpo.rollout.vllm.engine_options import EngineOptions
+from grpo.rollout.vllm.startup import never_sample_from, shut_down_vllm, start_vllm
+from megatron_bridge.packing.sequence import Ids
+from megatron_bridge.parallel.world import World, all_gather_over
+from megatron_bridge.source import Source
+from megatron_bridge.spec.architecture import HEAD
+
+HEAP_BYTES = 32 << 20  # malloc reuses smaller blocks; larger ones would cost page faults at every step
+STEPS_BETWEEN_EXCHANGES = 8  # above TP 1; an idle replica exchanges at once
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationRequest:
+    prompt_ids: Ids
+    seed: int  # without one it would draw from the global RNG, and TP peers would silently diverge
+    max_tokens: int
+    temperature: float
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    ids: Ids
+    logprobs: NDArray[np.float32]
+    finish_reason: str
+    routed_experts: Ids | None
+
+
+# A request to start, or None to abort it, by its id.
+_Changes = dict[str, GenerationRequest | None]
+
+
+class Engine:
+    def __init__(
+        self, source: Source, world: World, options: EngineOptions, end_tokens: list[int], vocab: int | None
+    ) -> None:
+        """Ids from `vocab` on are never sampled."""
+        self.source = source
+        self.options = options
+        self.end_tokens = end_tokens
+        self.rank = world.rank
+        self.cuda = world.device.type == "cuda"
+        self.llm = start_vllm(source, options, self.cuda)
+
+        from vllm.distributed import get_tp_group
+
+        from grpo.rollout.vllm.cpu.route_recorder import RouteRecorder
+
+        self.runner = self.llm.collective_rpc(lambda worker: worker.model_runner)[0]
+        self.model: torch.nn.Module = self.runner.get_model()
+        self.peers = get_tp_group().cpu_group
+        self.route_recorder = RouteRecorder(self.runner) if options.routes and not self.cuda else None
+        if vocab is not None:
+            never_sample_from(self.model, vocab)
+
+        self._numbers = itertools.count()
+        self._queued: _Changes = {}
+        self._owned: dict[str, GenerationRequest] = {}  # and neither finished nor aborted
+        self._vllm_ids: dict[str, str] = {}  # of all that the replica runs
+        self._steps = 0
+
+    # Requests
+
+    def submit(self, request: GenerationRequest) -> str:
+        """On the rank that is to own it, alone. Returns its id."""
+        request_id = f"{self.rank}-{next(self._numbers)}"
+        self._queued[request_id] = request
+        self._owned[request_id] = request
+        return request_id
+
+    def abort(self, request_ids: list[str]) -> None:
+        """On their owner, alone. No completion comes for them afterwards."""
+        for request_id in request_ids:
+            if self._owned.pop(request_id, None) is not None:
+                self._queued[request_id] = None
+
+    def step(self) -> dict[str, Completion] | None:
+        """One forward pass, on all ranks of the replica. Returns this rank's requests that finished in it, by id.
+
+        Returns None, on all of them at once, if the replica has nothing left to do.
+        """
+        vllm = self.llm.llm_engine
+        self._steps += 1
+        if self.options.tp == 1 or self._steps % STEPS_BETWEEN_EXCHANGES == 0 or not vllm.has_unfinished_requests():
+            self._apply_queues()
+        if not vllm.has_unfinished_requests():
+            self._finish_batches_in_flight()
+            return None
+        finished = {}
+        for output in vllm.step():
+            routes = self._forget(output.request_id)
+            if request := self._owned.pop(output.request_id, None):
+                finished[output.request_id] = self._completion(request, output.outputs[0], routes)
+        return finished
+
+    def _apply_queues(self) -> None:
+        queues = all_gather_over(self.peers, self._queued)
+        self._queued = {}
+        for changes in queues:
+            for request_id, request in changes.items():
+                if request is not None:
+                    self._start(request_id, request)
+                elif request_id in self._vllm_ids:
+                    self.llm.llm_engine.abort_request([request_id])
+                    self._forget(request_id)
+
+    def _start(self, request_id: str, request: GenerationRequest) -> None:
+        from vllm import SamplingParams as VllmSamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        params = VllmSamplingParams(
+            seed=request.seed,
+            max_tokens=request.max_tokens,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k,
+            stop_token_ids=self.end_tokens,
+            stop=list(self.options.stop),
+            detokenize=bool(self.options.stop),
+            skip_special_tokens=False,
+            logprobs=0,
+            flat_logprobs=True,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        prompt = {"prompt_token_ids": request.prompt_ids.tolist()}
+        self._vllm_ids[request_id] = self.llm.llm_engine.add_request(request_id, prompt, params)
+
+    def _forget(self, request_id: str) -> Ids | None:
+        """Returns its routes, if we recorded them."""
+        vllm_id = self._vllm_ids.pop(request_id)
+        return self.route_recorder.take(vllm_id) if self.route_recorder else None
+
+    def _completion(self, request: GenerationRequest, result: Any, recorded_routes: Ids | None) -> Completion:
+        ids = np.array(result.token_ids, np.int32)
+        routes = None
+        if self.options.routes:
+            of_all_positions = result.routed_experts if recorded_routes is None else recorded_routes
+            routes = of_all_positions[len(request.prompt_ids) :][: len(ids) - 1].astype(np.int16)
+        logprobs = np.array([result.logprobs.logprobs[start] for start in result.logprobs.start_indices], np.float32)
+        return Completion(ids=ids, logprobs=logprobs, finish_reason=result.finish_reason, routed_experts=routes)
+
+    def _finish_batches_in_flight(self) -> None:
+        """On a GPU, vLLM starts a batch before it has read the last one's tokens.
+
+        So one is still under way when the last completion ends on an end token or a stop string, or is aborted. It
+        must not meet a sleep, new weights or an emptied prefix cache.
+        """
+        vllm = self.llm.llm_engine
+        while vllm.engine_core.engine_core.batch_queue:
+            vllm.step()
+
+    # Weights and memory. All ranks call these together, while the engine is idle.
+
+    def update_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """`tensors` are the whole model's, under their Hugging Face names."""
+        from grpo.rollout.vllm.reload import reload
+
+        model = self.source.architecture
+
+        def with_head() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in tensors:
+                yield name, tensor
+                if model.tied and name == model.embedding:
+                    yield HEAD, tensor  # a layer that is built anew is no longer tied
+
+        reload(self.model, self.llm.llm_engine.vllm_config, with_head())
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept cached prefixes that were computed with the old weights.")
+
+    def sleep(self) -> None:
+        """Give the device's memory back. The weights are lost."""
+        self.llm.sleep(level=2)
+
+    def wake(self, part: Literal["weights", "kv_cache"]) -> None:
+        self.llm.wake_up([part])
+
+    def spare_memory(self) -> list[Tensor]:
+        """Weights that a CPU's engine can do without while it is idle. vLLM's own sleep frees nothing there."""
+        from grpo.rollout.vllm.reload import is_plain
+
+        if self.cuda:
+            return []
+        weights: list[Tensor] = []
+        for layer in filter(is_plain, self.model.modules()):
+            weights += [weight for weight in layer.parameters(recurse=False) if weight.nbytes < HEAP_BYTES]
+        return weights
+
+    def close(self) -> None:
+        """Free all that it holds, so that this process can build another. The device must have room for it."""
+        if self.llm.llm_engine.is_sleeping():
+            self.llm.wake_up()
+        llm = self.llm
+        del self.llm, self.model, self.runner, self.route_recorder
+        shut_down_vllm(llm)

@@ -1,0 +1,58 @@
+"""What an engine is built from. Importing this does not import vLLM, so the memory plan asks here too."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpo.config.parts import Config
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.layers.delta_net import DeltaNet
+
+CPU_BLOCK_TOKENS = 32  # of the cache, without recurrent layers
+PACKING_PAYS = 32  # new tokens, from which a CPU's packed weights save more time than the packing takes
+# vLLM's layers that --rollout-fp8 leaves in bfloat16: routers, shared experts' gates, and delta nets' gates.
+# They are tiny, and their rounding would change which experts a token gets, or what a state forgets.
+NOT_QUANTIZED = ("*.gate", "*.shared_expert_gate", "*.in_proj_ba", "*.in_proj_a", "*.in_proj_b")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    tp: int
+    dtype: str
+    max_tokens: int  # of a prompt and its completion
+    max_sequences: int  # at once
+    cache_bytes: int  # for keys, values and recurrent state
+    sleeps: bool = False
+    fp8: bool = False
+    routes: bool = False
+    real_weights: bool = False  # load the source's, since no trainer will send any
+    packs: bool = True  # on a CPU, lay the weights out for the kernels after each weight sync
+    stop: tuple[str, ...] = ()  # strings that end a completion
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
+def engine_options(config: Config, model: Architecture, max_sequences: int, cache_bytes: int) -> EngineOptions:
+    """For training. The last two are the memory plan's."""
+    return EngineOptions(
+        tp=config.engine.tp,
+        dtype=engine_dtype(model, config.model.dtype),
+        max_tokens=config.engine.max_tokens,
+        max_sequences=max_sequences,
+        cache_bytes=cache_bytes,
+        sleeps=config.engine.offload,
+        fp8=config.engine.fp8,
+        routes=config.engine.records_routes,
+        packs=config.generation.training.max_new_tokens > PACKING_PAYS,
+        stop=config.engine.stop,
+        extra=config.engine.vllm_args,
+    )
+
+
+def engine_dtype(model: Architecture, trainer_dtype: str) -> str:
+    """vLLM's delta net kernels take no float32, on either device."""
+    return "bfloat16" if model.first(DeltaNet) else trainer_dtype
+
+
+def caches_prefixes(model: Architecture, routes: bool, cuda: bool) -> bool:
+    """With recurrent layers, only where vLLM needs it to report its routes."""
+    return not model.recurrent or (cuda and routes)

@@ -1,0 +1,24 @@
+"""Our changes to vLLM. Each has a test that fails once it is no longer needed."""
+
+from types import SimpleNamespace
+
+from megatron_bridge import patch
+
+NO_CHAT_WARM_UP = patch.Patch(
+    "vllm.renderers.base:BaseRenderer",
+    "warmup",
+    lambda _renderer, _parameters: None,
+    "it renders a chat, and logs a traceback for the lack of a tokenizer; this engine is given only token ids",
+)
+EVERY_PEER_REPORTS_ROUTES = patch.Patch(
+    "vllm.distributed.aux_output_connector.worker",
+    "get_tp_group",
+    lambda: SimpleNamespace(is_first_rank=True),
+    "only a replica's first rank reports its routes, and here every rank has a scheduler that waits for them",
+)
+NO_NAMED_SHARED_MEMORY = patch.Patch(
+    "vllm.distributed.device_communicators.cpu_communicator:CpuCommunicator",
+    "_all_group_ranks_share_shm_group_name",
+    lambda _communicator: False,
+    "on some CPUs, TP peers would meet in a file that has one name in every job and outlives it; they use gloo instead",
+)

@@ -1,0 +1,100 @@
+"""New weights into a running vLLM model, with proof that none was left out.
+
+A layer whose kernel reads the weights as they come is overwritten where it lies. The others go through vLLM's
+layer-wise reload, which builds each anew and then quantizes or packs it.
+"""
+
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS
+from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
+
+from grpo.rollout.vllm.cpu.packed_weights import plain_linear
+
+
+@torch.no_grad()
+def reload(model: Any, config: Any, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """vLLM's own reload_weights would leave a partly written layer as it is."""
+    # A layer without parameters has nothing to load, and vLLM would warn that it got nothing.
+    layers = {name: layer for name, layer in model.named_modules() if list(layer.parameters(recurse=False))}
+    in_place = {name: layer for name, layer in layers.items() if is_plain(layer)}
+    rebuilt = {name: layer for name, layer in layers.items() if name not in in_place}
+    marks = []
+    for name, layer in in_place.items():
+        marks += [(name, _mark_rows(parameter.data)) for parameter in layer.parameters(recurse=False)]
+    with set_current_vllm_config(config):
+        part_of_model: Any = SimpleNamespace(modules=rebuilt.values)
+        initialize_layerwise_reload(part_of_model)
+        for layer in rebuilt.values():
+            _leave_out_padding(layer)
+        model.load_weights(tensors)
+        unwritten = _still_marked(marks) + _still_waiting(rebuilt)
+        finalize_layerwise_reload(part_of_model, config.model_config)
+    if unwritten:
+        raise RuntimeError(f"The weight sync left parts of the engine unwritten: {'; '.join(unwritten)}")
+
+    for layer in rebuilt.values():
+        # The CPU's experts read a packed copy of their weights, which vLLM makes only on the first load.
+        if hasattr(layer, "w13_weight") and not layer.w13_weight.is_cuda:
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def is_plain(layer: Any) -> bool:
+    if type(getattr(layer, "quant_method", None)) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
+        return layer.weight.is_cuda or getattr(layer, "cpu_linear", None) is plain_linear
+    if type(getattr(layer, "quant_method", None)) is UnquantizedFusedMoEMethod:
+        return layer.quant_method.unquantized_backend == UnquantizedMoeBackend.TRITON
+    return type(layer) is RMSNorm
+
+
+def _mark_rows(weight: Tensor) -> Tensor:
+    """Put a NaN at the start of each row, and return a view of them.
+
+    Each source tensor fills whole rows, so a mark is left wherever one is missing. In a vector, each value is a row.
+    """
+    starts = weight if weight.ndim == 1 else weight[..., 0]
+    return starts.fill_(torch.nan)
+
+
+def _leave_out_padding(layer: Any) -> None:
+    """Padding is never sent, and vLLM would hold the layer's tensors to the end while it waits for it."""
+    if isinstance(layer, VocabParallelEmbedding):
+        layer.weight.weight_loader_numel = layer.shard_indices.num_org_elements * layer.embedding_dim
+    elif hasattr(layer, "w13_weight"):
+        sizes = layer.moe_config
+        down = len(layer.w2_weight) * sizes.hidden_dim_unpadded * sizes.intermediate_size_per_partition_unpadded
+        layer.w13_weight.weight_loader_numel = 2 * down
+        layer.w2_weight.weight_loader_numel = down
+
+
+def _still_marked(marks: list[tuple[str, Tensor]]) -> list[str]:
+    counts = torch.stack([mark.isnan().sum() for _, mark in marks]).tolist()  # waits for the device only once
+    return [
+        f"{name} has {n} of {mark.numel()} rows unwritten or NaN"
+        for (name, mark), n in zip(marks, counts, strict=True)
+        if n
+    ]
+
+
+def _still_waiting(layers: dict[str, Any]) -> list[str]:
+    """A layer stops waiting for weights when as many elements were copied as it has."""
+    found = []
+    for name, layer in layers.items():
+        info = get_layerwise_info(layer)
+        parameters = (p for key, p in layer.named_parameters(recurse=False) if key not in SKIP_LOAD_TENSORS)
+        needed = sum(get_tensor_load_numel(parameter) for parameter in parameters)
+        if info.can_load() and info.load_numel < needed:
+            found.append(f"{name} got {info.load_numel} of {needed} elements")
+    return found

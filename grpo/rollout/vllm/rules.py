@@ -1,0 +1,94 @@
+"""The layouts and settings that vLLM can't run, refused at launch. Imports vLLM only to check --vllm-args."""
+
+import math
+from collections.abc import Collection, Iterator
+
+from grpo.config.parts import Config
+from grpo.machine import Machine
+from grpo.rollout.vllm.engine_options import engine_dtype
+from megatron_bridge.errors import UserError, did_you_mean
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.layers.base import LayerSpec
+from megatron_bridge.spec.layers.experts import Experts
+from megatron_bridge.spec.layout_rules import tensor_parallel_errors
+
+# Engine arguments that the product depends on, with the flag to use where there is one.
+RESERVED = {
+    "model": "--model",
+    "dtype": "--dtype",
+    "tensor_parallel_size": "--rollout-tp",
+    "max_model_len": "--max-prompt-tokens and --max-new-tokens",
+    "hf_overrides": "--model-overrides",
+    "quantization": "--rollout-fp8",
+    "enable_return_routed_experts": "--router-replay",
+    "enable_sleep_mode": "--offload",
+    "seed": "--seed",
+    **dict.fromkeys(("pipeline_parallel_size", "data_parallel_size", "distributed_executor_backend"), ""),
+    **dict.fromkeys(("load_format", "logprobs_mode", "generation_config", "speculative_config"), ""),
+}
+FP8_BLOCK = 128  # columns that share a scale
+VOCAB_MULTIPLE = 64  # to which vLLM pads
+CPU_EXPERT_MULTIPLE = 32  # vLLM's CPU kernel would pad other experts, and then can't take new weights for them
+
+
+def check_engine(config: Config, model: Architecture, machine: Machine) -> None:
+    engine = config.engine
+
+    def first_error(tp: int) -> str | None:
+        return next(engine_layout_errors(model, tp, machine, engine.fp8), None)
+
+    if engine.fp8 and not machine.cuda:
+        raise UserError("--rollout-fp8 needs a GPU. Leave it out.")
+    if engine.fp8 and engine_dtype(model, config.model.dtype) != "bfloat16":
+        raise UserError("--rollout-fp8 quantizes bfloat16 weights. Use --dtype bfloat16, or leave it out.")
+    if error := first_error(engine.tp):
+        working = ", ".join(str(tp) for tp in range(1, machine.ranks + 1) if not first_error(tp))
+        raise UserError(
+            f"The engine's layout can't work: {error}. Values of --rollout-tp that work: {working or 'none'}."
+        )
+    _check_argument_names(engine.vllm_args)
+    if engine.records_routes and machine.cuda and engine.vllm_args.get("enable_prefix_caching") is False:
+        raise UserError("vLLM reports its routes only with prefix caching. Turn it on, or leave out --router-replay.")
+
+
+def engine_layout_errors(model: Architecture, tp: int, machine: Machine, fp8: bool) -> Iterator[str]:
+    flag = f"--rollout-tp {tp}"
+    yield from tensor_parallel_errors(model, flag, tp)
+    takes_whole_nodes = machine.cuda and tp % machine.ranks_per_node == 0
+    if machine.ranks % tp or (machine.ranks_per_node % tp and not takes_whole_nodes):
+        yield f"{flag} must divide the ranks of a node ({machine.ranks_per_node})"
+    padded_vocab = math.ceil(model.vocab / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+    if padded_vocab % tp:
+        yield f"{flag} must divide the vocabulary, which vLLM pads to {padded_vocab}"
+    for layer in model.distinct_layers:
+        if isinstance(layer, Experts):  # vLLM cuts each expert by its tensor parallelism
+            if machine.cuda and layer.width % tp:
+                yield f"{flag} must divide the expert width ({layer.width})"
+            if not machine.cuda and layer.width % (CPU_EXPERT_MULTIPLE * tp):
+                yield f"{flag} must divide the expert width ({layer.width}) into multiples of 32 on a CPU"
+        if fp8:
+            yield from _fp8_errors(layer, flag, tp)
+
+
+def _fp8_errors(layer: LayerSpec, flag: str, tp: int) -> Iterator[str]:
+    """vLLM pads the experts to whole blocks, and no other matrix."""
+    for weight in layer.weights:
+        shape = weight.shard_shape(tp)
+        is_quantized = len(shape) == 2 and weight.split != "none" and weight.expert is None
+        if is_quantized and shape[1] % FP8_BLOCK:
+            yield (
+                f"--rollout-fp8 scales blocks of {FP8_BLOCK} columns, and under {flag} a rank would have "
+                f"{shape[1]} of {weight.rows[0].tensor}"
+            )
+
+
+def _check_argument_names(names: Collection[str]) -> None:
+    for name in names:
+        if name in RESERVED:
+            fix = f"use {RESERVED[name]}" if RESERVED[name] else "the run depends on it"
+            raise UserError(f"--vllm-args can't set {name}: {fix}.")
+        from vllm import EngineArgs
+
+        known = EngineArgs.__dataclass_fields__
+        if name not in known:
+            raise UserError(f"--vllm-args sets {name}, which vLLM's engine does not take.{did_you_mean(name, known)}")

@@ -1,0 +1,70 @@
+"""Starting and ending vLLM inside this process."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo.rollout.vllm import patches
+from grpo.rollout.vllm.arguments import engine_arguments
+from grpo.rollout.vllm.engine_options import EngineOptions
+from megatron_bridge import patch
+from megatron_bridge.errors import UserError
+from megatron_bridge.source import Source
+
+
+def start_vllm(source: Source, options: EngineOptions, cuda: bool) -> Any:
+    """vLLM is imported here, so that a replay runs without it."""
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
+    try:
+        from vllm import LLM, ModelRegistry
+    except ModuleNotFoundError as error:
+        raise UserError(f"vLLM can't be imported ({error}). docs/install.md shows how to install it.") from error
+
+    from grpo.rollout.vllm.cpu.packed_weights import choose_packing
+
+    for name in set(source.config.get("architectures") or ()) & ModelRegistry.models.keys():
+        # Given the class itself, vLLM does not start a second interpreter on every rank to inspect it.
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    patch.apply([patches.NO_CHAT_WARM_UP])
+    if not cuda:
+        patch.apply([patches.NO_NAMED_SHARED_MEMORY])
+        choose_packing(options.packs)
+        torch.compiler.set_stance("force_eager")
+    elif options.routes:
+        patch.apply([patches.EVERY_PEER_REPORTS_ROUTES])
+
+    environment = dict(os.environ)
+    with source.as_folder() as folder:
+        llm = LLM(str(folder), **engine_arguments(source.architecture, options, cuda))
+    if not cuda:  # these are meant for vLLM's own child processes, and would reach the reward workers
+        for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD"):
+            os.environ.pop(name, None)
+            if name in environment:
+                os.environ[name] = environment[name]
+    # Once collected, vLLM would destroy the default process group, and unmap memory that is already asleep.
+    llm.llm_engine.engine_core._finalizer.detach()
+    return llm
+
+
+def shut_down_vllm(llm: Any) -> None:
+    """As vLLM's own shutdown, but for the default process group, which is ours. The engine must be awake."""
+    from vllm.distributed import destroy_model_parallel
+
+    core = llm.llm_engine.engine_core.engine_core
+    core.model_executor.shutdown()
+    core.scheduler.shutdown()
+    destroy_model_parallel()
+
+
+def never_sample_from(model: torch.nn.Module, first_id: int) -> None:
+    from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+    def mask(_module: Any, _inputs: Any, logits: Tensor | None) -> None:
+        if logits is not None:
+            logits[..., first_id:] = -torch.inf
+
+    for module in model.modules():
+        if isinstance(module, LogitsProcessor):
+            module.register_forward_hook(mask)

@@ -1,0 +1,70 @@
+"""Saving and loading a run's checkpoints, and deleting those that are no longer kept."""
+
+import shutil
+from dataclasses import asdict
+from typing import Any
+
+from grpo.config.parts import RunConfig
+from grpo.run.folder import RunFolder
+from grpo.run.resume import FoundCheckpoint
+from grpo.run.rollout_store import RolloutStore
+from grpo.types import TrainState
+from megatron_bridge.checkpoint.load import CheckpointReader
+from megatron_bridge.checkpoint.save import CheckpointSaver
+from megatron_bridge.trainer import Trainer
+
+
+class CheckpointManager:
+    """All ranks call each method."""
+
+    def __init__(
+        self, folder: RunFolder, trainer: Trainer, store: RolloutStore, config: RunConfig, info: dict[str, Any]
+    ) -> None:
+        """`info` goes into every checkpoint."""
+        self.folder = folder
+        self.optimizer = trainer.optimizer
+        self.store = store
+        self.config = config
+        self.info = info
+        model = trainer.model
+        self.saver = CheckpointSaver(model.world, self.optimizer.state(copies=False), model.table.tensors)
+        self.last_saved_step: int | None = None  # in this folder
+
+    def load(self, checkpoint: FoundCheckpoint) -> None:
+        CheckpointReader(checkpoint.path).read(self.optimizer.state())
+        self.optimizer.resume(checkpoint.state.updates)
+        if checkpoint.path.parent == self.folder.checkpoints:
+            self.last_saved_step = checkpoint.state.step
+
+    def copy_to_host(self) -> None:
+        self.saver.snapshot()
+
+    def write_in_background(self, state: TrainState) -> None:
+        """Of the last copy to the host. It counts only once the rollouts that it stands for are on disk."""
+        info = {**self.info, "progress": asdict(state)}
+        self.saver.write(self.folder.checkpoint_of(state.step), info, first=self.store.pending.result, then=self._prune)
+        self.last_saved_step = state.step
+
+    def save_now(self, state: TrainState) -> None:
+        if state.step and state.step != self.last_saved_step:
+            self.copy_to_host()
+            self.write_in_background(state)
+        self.store.wait()
+        self.wait()
+
+    def wait(self) -> None:
+        self.saver.wait()
+
+    def has_failed(self) -> bool:
+        return self.saver.failed
+
+    def close(self) -> None:
+        self.saver.close()
+
+    def _prune(self) -> None:
+        saved = self.folder.saved()
+        kept = {*list(saved)[-self.config.keep_last :], self.folder.best_step()}
+        for step, path in saved.items():
+            is_milestone = self.config.keep_every and step % self.config.keep_every == 0
+            if step not in kept and not is_milestone:
+                shutil.rmtree(path.rename(path.with_name(f".{path.name}.deleting")))  # never half there

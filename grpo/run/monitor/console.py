@@ -1,0 +1,90 @@
+"""What a person sees: a line a step above a progress bar, notes and warnings. Only rank 0 speaks."""
+
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Mapping
+from datetime import timedelta
+from statistics import fmean
+from typing import TextIO
+
+import rich.console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+COLUMNS = (
+    ("reward", "train/reward", "6.3f"),
+    ("entropy", "train/entropy", "5.2f"),
+    ("grad", "train/grad_norm", "7.3f"),
+    ("mismatch", "train/token_mult_prob_error", ".4f"),
+    ("length", "train/completion_length", "5.1f"),
+)
+OUR_LOGGERS = ("grpo", "megatron_bridge")
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class Console(logging.Handler):
+    """Until it is detached, it also shows what the product logs."""
+
+    def __init__(self, stream: TextIO, copies_to_stderr: bool) -> None:
+        super().__init__()
+        is_quiet = int(os.environ.get("RANK", 0)) > 0
+        self.rich = rich.console.Console(
+            file=stream, quiet=is_quiet, soft_wrap=True, highlight=False, markup=False, emoji=False
+        )
+        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+        self.bar = Progress(*columns, console=self.rich, transient=True, redirect_stdout=False, redirect_stderr=False)
+        self.recent_seconds: deque[float] = deque(maxlen=20)  # that each of the latest steps took
+        self.last_advance = time.monotonic()
+        self.log_handlers: list[logging.Handler] = [self]
+        if copies_to_stderr:
+            self.log_handlers.append(logging.StreamHandler())
+        for logger in map(logging.getLogger, OUR_LOGGERS):
+            logger.setLevel(logging.INFO)
+            logger.propagate = False
+            logger.handlers += self.log_handlers
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            self.rich.print(f"warning: {record.getMessage()}", style="yellow")
+        else:
+            self.rich.print(record.getMessage())
+
+    def start_bar(self, done: int, total: int) -> None:
+        self.total = total
+        self.last_advance = time.monotonic()
+        self.task = self.bar.add_task("", completed=done, total=total)
+        if self.rich.is_terminal and not self.rich.quiet:
+            self.bar.start()
+
+    def advance_bar(self, done: int) -> str:
+        """Returns the time left, in words, where there is no terminal to show a bar."""
+        self.recent_seconds.append(time.monotonic() - self.last_advance)
+        self.last_advance = time.monotonic()
+        time_left = f"{duration(fmean(self.recent_seconds) * (self.total - done))} left"
+        self.bar.update(self.task, completed=done, description=time_left)
+        return "" if self.rich.is_terminal else f"  {time_left}"
+
+    def stop_bar(self) -> None:
+        if self.bar.live.is_started:
+            self.bar.stop()
+
+    def show_step(self, step: int, metrics: Mapping[str, float]) -> None:
+        name = f"step {step:{len(str(self.total))}}/{self.total}"
+        if "time/step" in metrics:
+            values = "  ".join(f"{label} {metrics[key]:{spec}}" for label, key, spec in COLUMNS if key in metrics)
+            self.rich.print(f"{name}  {values}  {metrics['time/step']:.1f} s{self.advance_bar(step)}")
+        if "eval/reward" in metrics:
+            self.rich.print(f"{name}  held-out reward {metrics['eval/reward']:.3f}", style="bold")
+            if not self.recent_seconds:  # the first evaluation is no step's
+                self.last_advance = time.monotonic()
+
+    def detach(self) -> None:
+        """Not `close`, which is called on every handler whenever a library configures logging."""
+        self.stop_bar()
+        for logger in map(logging.getLogger, OUR_LOGGERS):
+            logger.handlers = [handler for handler in logger.handlers if handler not in self.log_handlers]
+            logger.propagate = True

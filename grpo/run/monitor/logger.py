@@ -1,0 +1,78 @@
+"""Writing down each step: to the metrics files, the console and the health checks."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator
+
+from grpo.config.parts import Config
+from grpo.rollout.generator import GenerationReport
+from grpo.rollout.statistics import episode_metrics
+from grpo.run.folder import RunFolder
+from grpo.run.monitor.console import Console
+from grpo.run.monitor.health import Health
+from grpo.run.monitor.metrics import MetricsWriter
+from grpo.run.monitor.peak_flops import peak_flops
+from grpo.run.monitor.phases import PhaseTimer
+from grpo.run.monitor.profile import Profile
+from grpo.types import Episode, Rollout, TrainState
+
+
+class RunLogger:
+    """All ranks call each method, and rank 0 writes."""
+
+    def __init__(self, config: Config, folder: RunFolder, step: int, timer: PhaseTimer, console: Console) -> None:
+        self.timer = timer
+        self.world = timer.world
+        self.console = console
+        self.writer = MetricsWriter(folder, step, config.settings) if self.world.rank == 0 else None
+        self.health = Health(config.run.max_mismatch)
+        self.profile = Profile(folder.path / "profile", self.world.rank, config.run.profiled_step)
+        self.peak_flops = peak_flops(self.world.device)
+        self.step_started = time.monotonic()
+        console.start_bar(step, config.run.steps)
+
+    @contextlib.contextmanager
+    def timing(self, step: int) -> Iterator[None]:
+        self.step_started = time.monotonic()
+        with self.profile.of(step):
+            yield
+
+    def log_step(
+        self,
+        state: TrainState,
+        generation: GenerationReport,
+        training_metrics: dict[str, float],
+        episodes: list[Episode],
+        own_rollouts: list[Rollout],
+    ) -> None:
+        metrics = episode_metrics(episodes, "train") | generation.metrics | training_metrics | self.timer.take()
+        metrics["train/skipped_updates"] = state.skipped  # of the whole run
+        metrics["time/generate"] -= generation.reward_seconds
+        metrics["time/reward"] += generation.reward_seconds
+        metrics["time/step"] = time.monotonic() - self.step_started
+
+        pieces = itertools.chain.from_iterable(episode.pieces for episode in episodes)
+        tokens_per_second = (
+            sum(piece.prompt_tokens + piece.completion_tokens for piece in pieces) / metrics["time/step"]
+        )
+        metrics["speed/tokens_per_second"] = tokens_per_second
+        metrics["speed/tokens_per_second_per_device"] = tokens_per_second / self.world.size
+        metrics["speed/mfu"] = metrics["train/flops"] / (metrics["time/train"] * self.world.size * self.peak_flops)
+
+        if self.writer:
+            self.writer.append(state.step, metrics, own_rollouts)
+        self.console.show_step(state.step, metrics)
+        self.health.check(state.step, metrics)
+
+    def log_evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        metrics = metrics | self.timer.take()
+        if self.writer:
+            self.writer.add_to_step(step, metrics)
+        self.console.show_step(step, metrics)
+
+    def close(self) -> None:
+        self.console.stop_bar()
+        self.profile.close()
+        if self.writer:
+            self.writer.close()

@@ -1,0 +1,70 @@
+"""Time and memory by phase of a step."""
+
+import contextlib
+import resource
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from megatron_bridge.parallel.world import World
+from megatron_bridge.spec.memory import GIB
+
+ALWAYS_REPORTED = ("generate", "reward", "train", "swap", "save")  # "swap" is the weight sync, with offloading
+
+
+class Phase(NamedTuple):
+    name: str
+    since: float  # by time.monotonic
+
+
+class PhaseTimer:
+    """`with timer("train"): ...` names what the rank is doing, for the metrics, the watchdog and error messages."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.current = Phase("start", time.monotonic())  # after an error, the phase that it came from
+        self.seconds = defaultdict[str, float](float)
+        self.highest: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        self.current = Phase(name, time.monotonic())
+        is_cuda = self.world.device.type == "cuda"
+        if is_cuda:
+            torch.cuda.reset_peak_memory_stats()
+        yield
+        self.world.synchronize()
+        self.seconds[name] += time.monotonic() - self.current.since
+        host_gib = psutil.Process().memory_info().rss / GIB
+        peak_gib = self._device_peak() / GIB
+        self.record_highest({"memory/host_gib": host_gib, f"memory/host_{name}_gib": host_gib})
+        self.record_highest({"memory/device_peak_gib": peak_gib})
+        if is_cuda:
+            self.record_highest({f"memory/device_peak_{name}_gib": peak_gib})
+        self.current = Phase(f"after {name}", time.monotonic())
+
+    def _device_peak(self) -> int:
+        if self.world.device.type != "cuda":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        # torch's own count includes a sleeping engine, so ask the driver, and add what torch has given back since.
+        free, total = torch.cuda.mem_get_info()
+        return total - free + torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+
+    def record_highest(self, metrics: dict[str, float]) -> None:
+        """Metrics of which the step's highest, on any rank, is reported."""
+        for name, value in metrics.items():
+            self.highest[name] = max(value, self.highest.get(name, value))
+
+    def take(self) -> dict[str, float]:
+        """The metrics since the last call. Collective."""
+        for of_rank in self.world.all_gather(self.highest):
+            self.record_highest(of_rank)
+        metrics = {f"time/{name}": self.seconds[name] for name in dict.fromkeys([*ALWAYS_REPORTED, *self.seconds])}
+        metrics |= self.highest
+        self.seconds.clear()
+        self.highest = {}
+        return metrics

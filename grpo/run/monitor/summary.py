@@ -1,0 +1,37 @@
+"""The last lines of a run."""
+
+import logging
+
+from grpo.run.folder import RunFolder
+from grpo.run.json_lines import read_lines
+from grpo.run.monitor.console import duration
+from megatron_bridge.spec.memory import GIB
+
+log = logging.getLogger(__name__)
+
+
+def log_summary(folder: RunFolder, status: str, steps: range, seconds: float, planned_peak: int) -> None:
+    """`steps` are those of this start."""
+
+    def show(label: str, text: str) -> None:
+        log.info("  %-19s%s", label, text)
+
+    def values_of(key: str) -> list[float]:
+        return [line[key] for line in lines if line.get(key) is not None]
+
+    last_step = steps.stop - 1
+    lines = read_lines(folder.metrics, last_step)
+    log.info("%s at step %d, after %s", status[0].upper() + status[1:], last_step, duration(seconds))
+    for label, key in (("training reward", "train/reward"), ("held-out reward", "eval/reward")):
+        if rewards := values_of(key):
+            show(label, f"{rewards[0]:.3f} -> {rewards[-1]:.3f}")
+    if mismatches := values_of("train/token_mult_prob_error"):
+        show("log-prob mismatch", f"{max(mismatches):.5f} at most")
+    # Earlier starts may have had another layout.
+    if peaks := [line.get("memory/device_peak_gib", 0) for line in lines if line["step"] in steps]:
+        show("peak memory", f"{max(peaks):.1f} GiB a rank measured, {planned_peak / GIB:.1f} planned")
+    if status == "finished":
+        show("model", str(folder.hf))
+    else:
+        show("to go on", f"start again with --output {folder.path}")
+    show("curves", f"tensorboard --logdir {folder.path / 'tensorboard'}")

@@ -1,0 +1,83 @@
+"""Planning a step's batches from summaries. Every rank comes to the same plan, and needs no token for it."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from grpo.config.parts import BatchingConfig
+from grpo.objective.aggregation import token_weights
+from grpo.types import Advantages, Episode, RolloutSummary
+from megatron_bridge.packing.packer import Packer, Softmax
+from megatron_bridge.packing.schedule import Bundle, RankPlan
+from megatron_bridge.packing.sequence import SequenceShape
+
+
+class PlannedRollout(NamedTuple):
+    summary: RolloutSummary
+    episode: int  # a number that tells its episode from the others of the update
+    advantage: float
+    token_weight: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchPlan:
+    """One optimizer update."""
+
+    rollouts: list[PlannedRollout]  # a rollout's place here is its sequence id
+    by_dp_rank: list[RankPlan]
+    softmax: Softmax
+
+
+def plan_batches(
+    episodes: list[Episode], advantages: Advantages, config: BatchingConfig, packer: Packer
+) -> list[BatchPlan]:
+    """One plan for each update. An update takes whole groups."""
+    trained = [episode for episode in episodes if episode.is_trained_on and episode.loss_tokens]
+    groups = [list(group) for _, group in itertools.groupby(trained, lambda episode: episode.group)]
+    softmax = Softmax(config.temperature, _sampled_vocab(trained))
+    plans = []
+    for of_update in np.array_split(range(len(groups)), min(config.updates_per_step, len(groups))):
+        batch = list(itertools.chain.from_iterable(groups[index] for index in of_update))
+        rollouts = _planned_rollouts(batch, advantages, config)
+        by_dp_rank = packer.plan(_bundles(rollouts, config))
+        plans.append(BatchPlan(rollouts=rollouts, by_dp_rank=by_dp_rank, softmax=softmax))
+    return plans
+
+
+def _sampled_vocab(episodes: list[Episode]) -> int | None:
+    """The widest that any was sampled from."""
+    widest = 0
+    for episode in episodes:
+        for piece in episode.pieces:
+            if piece.sampled_vocab is None:
+                return None
+            widest = max(widest, piece.sampled_vocab)
+    return widest
+
+
+def _planned_rollouts(batch: list[Episode], advantages: Advantages, config: BatchingConfig) -> list[PlannedRollout]:
+    """The weights count every episode. Only then are those left out that add nothing to the gradient."""
+    weights = token_weights([episode.loss_tokens for episode in batch], config)
+    rollouts = []
+    for number, (episode, weight) in enumerate(zip(batch, weights, strict=True)):
+        advantage = advantages[episode.group, episode.sample]
+        rollouts += [PlannedRollout(piece, number, advantage, weight) for piece in episode.pieces if piece.loss_tokens]
+    if not config.skips_zero_advantages:
+        return rollouts
+    if with_advantage := [rollout for rollout in rollouts if rollout.advantage]:
+        return with_advantage
+    # One group still goes through, so that the log-prob mismatch is measured at every step.
+    return [rollout for rollout in rollouts if rollout.summary.key.group == batch[0].group]
+
+
+def _bundles(rollouts: list[PlannedRollout], config: BatchingConfig) -> list[Bundle]:
+    bundles: dict[int, dict[int, SequenceShape]] = defaultdict(dict)
+    for sequence_id, rollout in enumerate(rollouts):
+        summary = rollout.summary
+        bundle = rollout.episode if config.keeps_episodes_whole else sequence_id
+        tokens = summary.prompt_tokens + summary.completion_tokens
+        bundles[bundle][sequence_id] = SequenceShape(tokens, summary.prompt_tokens, summary.prompt_hash)
+    return list(bundles.values())

@@ -1,0 +1,34 @@
+"""Building the trainer, and saying which of its fast paths this run lacks."""
+
+import logging
+
+from grpo.config.parts import Config
+from megatron_bridge.model import Model
+from megatron_bridge.modules.libraries import missing_libraries
+from megatron_bridge.parallel.world import World
+from megatron_bridge.source import Source
+from megatron_bridge.spec.layout import Layout
+from megatron_bridge.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def build_trainer(config: Config, source: Source, world: World, layout: Layout) -> Trainer:
+    model = Model(source, world, layout, config.model)
+    if model.kernels.cuda:
+        _announce_kernels(model)
+    if config.model.share_prompts and not model.packer.shares_prefixes:
+        why = "recurrent layers" if source.architecture.recurrent else "context parallelism"
+        log.info("With %s, a prompt goes through the trainer once a sample, not once a group.", why)
+    return Trainer(model, config.optimizer)
+
+
+def _announce_kernels(model: Model) -> None:
+    if missing := missing_libraries(model.kernels, model.source.architecture):
+        log.warning("Not installed: %s. Training uses torch's kernels instead, which are slower.", ", ".join(missing))
+    experts_span_nodes = model.layout.ep * model.layout.etp > len(model.world.nodes[0])
+    if experts_span_nodes and "moe_token_dispatcher_type" not in model.options.megatron:
+        if model.deep_ep:
+            log.info("Tokens reach other nodes' experts through DeepEP.")
+        else:
+            log.info("Tokens reach other nodes' experts through NCCL. docs/cluster.md#deepep says what DeepEP needs.")

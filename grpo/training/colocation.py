@@ -1,0 +1,89 @@
+"""The engine and the trainer share each device, and only one of them is on it at a time."""
+
+import logging
+
+import torch
+
+from grpo.rollout.vllm.engine import Engine
+from grpo.run.monitor.phases import PhaseTimer
+from megatron_bridge.spec.memory import GIB
+from megatron_bridge.trainer import Trainer
+from megatron_bridge.weights.offload import Offloader
+
+log = logging.getLogger(__name__)
+
+GROWTH_GIB = 1.0  # of the memory that is left after the engine sleeps, before the run warns
+
+
+class Colocation:
+    """The trainer has the device at first, so an engine that sleeps must be asleep. A replay has no engine."""
+
+    def __init__(self, engine: Engine | None, trainer: Trainer, timer: PhaseTimer) -> None:
+        self.engine = engine
+        self.trainer = trainer
+        self.timer = timer
+        self.world = timer.world
+        self.parameters = Offloader(trainer.parameter_tensors())
+        self.gradients = Offloader(trainer.gradient_tensors(), keep_values=False)
+        self.optimizer_state = Offloader(trainer.optimizer_tensors(), but_not=trainer.parameter_tensors())
+        # What a CPU's engine lends to the trainer's activations.
+        self.lent_weights = Offloader(engine.spare_memory() if engine else [], keep_values=False)
+        self.engine_has_device = False
+        self.left_after_sleep: list[float] = []
+
+    def sync_weights_to_engine(self) -> None:
+        """Give the engine the device, and the trainer's weights."""
+        if self.engine is None or self.engine_has_device:
+            return
+        sleeps = self.engine.options.sleeps
+        with self.timer("swap"):
+            self.lent_weights.onload()
+            if sleeps:
+                self._offload(self.gradients, self.optimizer_state)
+                self.engine.wake("weights")
+            self.engine.update_weights(self.trainer.hf_weights())
+            if sleeps:
+                self._offload(self.parameters)
+                self.engine.wake("kv_cache")
+        self.engine_has_device = True
+        for route, nbytes in self.trainer.model.transport.bytes_by_route.items():
+            self.timer.record_highest({f"swap/{route}_gib": nbytes / GIB})
+        self._record_memory("memory/device_to_engine_gib")
+
+    def give_device_to_trainer(self) -> None:
+        if self.engine is None or not self.engine_has_device:
+            return
+        with self.timer("swap"):
+            if self.engine.options.sleeps:
+                self.engine.sleep()
+                self._watch_growth(self._record_memory("memory/device_after_sleep_gib"))
+                for offloader in (self.parameters, self.optimizer_state, self.gradients):
+                    offloader.onload()
+            self.lent_weights.offload()
+        self.engine_has_device = False
+        self._record_memory("memory/device_to_trainer_gib")
+
+    def _offload(self, *offloaders: Offloader) -> None:
+        for offloader in offloaders:
+            offloader.offload()
+        torch.cuda.empty_cache()  # vLLM takes its memory from the driver, not from torch's cache
+
+    def _record_memory(self, metric: str) -> float:
+        """The GiB in use on the device, by torch or not."""
+        if self.world.device.type != "cuda":
+            return 0.0
+        free, total = torch.cuda.mem_get_info(self.world.device)
+        self.timer.record_highest({metric: (total - free) / GIB})
+        return (total - free) / GIB
+
+    def _watch_growth(self, left_gib: float) -> None:
+        # The first step makes communicators and workspaces that stay, so the second is the one to compare with.
+        self.left_after_sleep.append(max(self.world.all_gather(left_gib)))
+        if len(self.left_after_sleep) > 2:
+            latest = self.left_after_sleep.pop()
+            usual = self.left_after_sleep[1]
+            if latest > usual + GROWTH_GIB:
+                log.warning(
+                    "Device memory left after the engine sleeps has grown from %.1f to %.1f GiB.", usual, latest
+                )
+                self.left_after_sleep[1] = latest

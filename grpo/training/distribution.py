@@ -1,0 +1,78 @@
+"""Sending each rollout's tokens from the rank that sampled it to the ranks that train on it, and to no other."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from grpo.config.parts import BatchingConfig
+from grpo.training.batches import BatchPlan, PlannedRollout
+from grpo.types import Rollout
+from megatron_bridge.packing.packer import Batch, Packer
+from megatron_bridge.packing.schedule import MicroBatchPlan
+from megatron_bridge.packing.sequence import Sequence
+from megatron_bridge.parallel.world import World
+from megatron_bridge.spec.layout import Layout
+
+Sequences = dict[tuple[int, int], Sequence]  # by update and sequence id
+
+
+def distribute(
+    rollouts: list[Rollout], plans: list[BatchPlan], config: BatchingConfig, packer: Packer, world: World
+) -> list[Batch]:
+    """This rank's rollouts -> this rank's share of each update, packed. Collective."""
+    received: Sequences = {}
+    for message in world.exchange(outgoing_messages(rollouts, plans, config, packer.layout)):
+        received.update(message)
+
+    batches = []
+    for update, plan in enumerate(plans):
+        micro_batches = []
+        for segments in plan.by_dp_rank[packer.dp_rank]:
+            # Taken out as they are packed, so that no token is held twice for long.
+            sequences = {sequence_id: received.pop((update, sequence_id)) for sequence_id in _sequence_ids([segments])}
+            micro_batches.append(packer.pack(sequences, segments))
+        batches.append(Batch(micro_batches=micro_batches, softmax=plan.softmax))
+    return batches
+
+
+def outgoing_messages(
+    rollouts: list[Rollout], plans: list[BatchPlan], config: BatchingConfig, layout: Layout
+) -> list[tuple[Sequences, list[int]]]:
+    """One for each data-parallel replica that trains on some of these rollouts, with that replica's ranks."""
+    own = {rollout.key: rollout for rollout in rollouts}
+    by_dp_rank: dict[int, Sequences] = defaultdict(dict)
+    for update, plan in enumerate(plans):
+        for dp_rank, micro_batches in enumerate(plan.by_dp_rank):
+            for sequence_id in _sequence_ids(micro_batches):
+                planned = plan.rollouts[sequence_id]
+                if planned.summary.key in own:
+                    sequence = to_sequence(own[planned.summary.key], planned, config.replays_routes)
+                    by_dp_rank[dp_rank][update, sequence_id] = sequence
+    return [(sequences, layout.ranks_of_replica(dp_rank)) for dp_rank, sequences in by_dp_rank.items()]
+
+
+def to_sequence(rollout: Rollout, planned: PlannedRollout, replays_routes: bool) -> Sequence:
+    """The loss inputs become objective.loss.LossInputs."""
+    loss_tokens = planned.summary.loss_tokens
+    engine_logprobs = np.zeros(loss_tokens, np.float32)
+    if rollout.engine_logprobs is not None:
+        engine_logprobs = rollout.engine_logprobs[rollout.loss_mask]
+    return Sequence(
+        token_ids=np.concatenate([rollout.prompt_ids, rollout.completion_ids]),
+        loss_mask=np.concatenate([np.zeros(len(rollout.prompt_ids), bool), rollout.loss_mask]),
+        routed_experts=rollout.routed_experts if replays_routes else None,
+        loss_inputs={
+            "advantages": np.full(loss_tokens, planned.advantage, np.float32),
+            "weights": np.full(loss_tokens, planned.token_weight, np.float32),
+            "episodes": np.full(loss_tokens, planned.episode, np.int32),
+            "engine_logprobs": engine_logprobs,
+            "has_engine_logprobs": np.full(loss_tokens, rollout.engine_logprobs is not None),
+        },
+    )
+
+
+def _sequence_ids(micro_batches: list[MicroBatchPlan]) -> Iterator[int]:
+    for segment in itertools.chain.from_iterable(micro_batches):
+        yield from segment.sequence_ids

@@ -1,0 +1,33 @@
+"""The metrics of a step's updates."""
+
+import math
+from collections import Counter
+from statistics import fmean
+from typing import NamedTuple
+
+from megatron_bridge.packing.packer import Batch
+from megatron_bridge.parallel.world import World
+
+
+class UpdateResult(NamedTuple):
+    sums: dict[str, float]  # the loss's metrics, over all tokens on all ranks
+    grad_norm: float  # if it is not finite, the update was skipped
+
+
+def update_metrics(results: list[UpdateResult], batches: list[Batch], lr: float, world: World) -> dict[str, float]:
+    """Collective."""
+    sums = Counter[str]()
+    for result in results:
+        sums.update(result.sums)
+    tokens = sums.pop("tokens")
+    loss = sums.pop("loss") / len(results)
+    metrics = {name: total / tokens for name, total in sums.items()}
+    metrics |= {
+        "loss": loss,
+        "tokens": tokens,
+        "grad_norm": fmean(result.grad_norm for result in results),
+        "lr": lr,
+        "flops": sum(world.all_gather(sum(batch.flops for batch in batches))),
+        "skipped_updates": sum(not math.isfinite(result.grad_norm) for result in results),
+    }
+    return {f"train/{name}": value for name, value in metrics.items()}

@@ -1,0 +1,66 @@
+"""A rehearsal of a step, before the first. What would fail after a whole generation fails in the first minute."""
+
+import logging
+import time
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grpo.rollout.vllm.engine import Engine, GenerationRequest
+from grpo.training.colocation import Colocation
+from megatron_bridge.model import TokenLogprobs
+from megatron_bridge.packing.sequence import Sequence
+from megatron_bridge.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+PROMPT_TOKENS = 8
+COMPLETION_TOKENS = 2  # a prefill and a decode
+# Triton tunes a kernel on the first input that it sees, and keeps that choice. So on a GPU this one is not tiny.
+TUNING_TOKENS = 4096
+
+
+def warm_up(trainer: Trainer, colocation: Colocation, longest_sequence: int) -> None:
+    """Runs the engine's and the model's kernels. It makes no update, reads no data, and moves no RNG. Collective."""
+    started = time.monotonic()
+    if colocation.engine is not None:
+        colocation.sync_weights_to_engine()
+        # On a CPU, vLLM's sampler also draws from torch's global RNG, and throws those numbers away.
+        with colocation.timer("generate"), torch.random.fork_rng(devices=[]):
+            _generate(colocation.engine)
+        colocation.give_device_to_trainer()
+        colocation.left_after_sleep.clear()
+    with colocation.timer("train"):
+        _forward_and_backward(trainer, longest_sequence)
+    log.info("Warmed up in %.1f s", time.monotonic() - started)
+
+
+def _generate(engine: Engine) -> None:
+    longest = engine.options.max_tokens
+    completion_tokens = min(COMPLETION_TOKENS, longest - 1)
+    prompt = np.arange(min(PROMPT_TOKENS, longest - completion_tokens))
+    engine.submit(GenerationRequest(prompt_ids=prompt, seed=0, max_tokens=completion_tokens, temperature=1.0))
+    while (completions := engine.step()) is not None:
+        if not all(np.isfinite(completion.logprobs).all() for completion in completions.values()):
+            raise RuntimeError("The engine's log-probs are not finite after its first weight sync.")
+
+
+def _forward_and_backward(trainer: Trainer, longest_sequence: int) -> None:
+    """Each data-parallel rank gets a prompt with two completions. The next backward pass replaces the gradient."""
+    model = trainer.model
+    completion_tokens = COMPLETION_TOKENS
+    if model.kernels.cuda:
+        tokens = min(TUNING_TOKENS, longest_sequence, model.packer.row_budget)
+        completion_tokens = max(completion_tokens, tokens // 2 - PROMPT_TOKENS)
+    vocab = model.source.architecture.vocab
+    sequences = []
+    for dp_rank in range(model.layout.dp):
+        prompt = (dp_rank + np.arange(PROMPT_TOKENS)) % vocab
+        for first_token in (0, 1):
+            sequences.append(Sequence.of(prompt, (first_token + np.arange(completion_tokens)) % vocab))
+
+    def loss(output: TokenLogprobs, _inputs: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        return (output.logprobs + output.entropy).sum(), {}
+
+    trainer.forward_backward(model.packer.batch_of(sequences), loss)

@@ -1,0 +1,126 @@
+"""The central types. This imports nothing of ours."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+TokenArray = NDArray[np.integer]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollout:
+    """The one token record, from the engine to the loss. It lives on one rank.
+
+    An episode is one answer to a prompt. It is one rollout, or several pieces where its history was rewritten.
+    """
+
+    group: int  # the episodes of one drawn prompt
+    sample: int  # the episode's place in its group
+    piece: int = 0
+
+    prompt_ids: TokenArray
+    completion_ids: TokenArray  # all that follows the prompt, tool results too
+    # Each of the next three has one value for each completion token.
+    loss_mask: NDArray[np.bool_]  # true where the policy sampled
+    engine_logprobs: NDArray[np.float32] | None = None
+    policy_versions: TokenArray | None = None  # the step whose weights sampled it; None for this step
+    routed_experts: TokenArray | None = None  # [completion tokens - 1, expert layers, top k]: the last is never routed
+    sampled_vocab: int | None = None  # only ids below this could be sampled; None for all of the model's
+
+    finish_reason: str = "stop"
+    reward: float | None  # None if scoring failed; the episode is then not trained on
+    reward_parts: dict[str, float] = field(default_factory=dict)  # each reward before weighting, and what it reported
+    dropped: bool = False  # by dynamic sampling, and so not trained on
+
+    # For people
+    prompt: str = ""
+    completion: str = ""
+    messages: Any = None
+    row: Any = None  # which of the data's rows it came from, counted from 0
+    answer: Any = None
+    data_source: str | None = None
+
+    @property
+    def key(self) -> "RolloutKey":
+        return RolloutKey(self.group, self.sample, self.piece)
+
+    @property
+    def is_correct(self) -> bool:
+        """By the first reward, unweighted: its `acc` if it reports one, and otherwise whether it reached 1."""
+        first_reward = next(iter(self.reward_parts), "").partition("/")[0]
+        score = self.reward_parts.get(first_reward, self.reward or 0)
+        return self.reward_parts.get(f"{first_reward}/acc", score) >= 1
+
+
+class RolloutKey(NamedTuple):
+    """Tells a rollout from the others of its step, and orders them."""
+
+    group: int
+    sample: int
+    piece: int
+
+
+class RolloutSummary(NamedTuple):
+    """What every rank learns of a rollout. It has no tokens."""
+
+    key: RolloutKey
+    owner: int  # the rank that has the rollout
+    prompt_hash: int
+    prompt_tokens: int
+    completion_tokens: int
+    loss_tokens: int
+    sampled_vocab: int | None
+    finish_reason: str
+    reward: float | None
+    reward_parts: dict[str, float]
+    is_correct: bool
+    dropped: bool
+    data_source: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    """The summaries of one episode's pieces. They share its reward, which counts once."""
+
+    group: int
+    sample: int
+    pieces: list[RolloutSummary]
+    loss_tokens: int  # of all pieces
+    reward: float | None
+    is_trained_on: bool  # it has a reward, and was not dropped
+
+
+Advantages = dict[tuple[int, int], float]  # of the episodes that are trained on, by group and sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainState:
+    """All that a resume needs beside tensors. With the settings, it fixes the learning rate and every random draw.
+
+    The fields' names are keys of a checkpoint's manifest.
+    """
+
+    step: int = 0
+    updates: int = 0  # Adam's count
+    position: int = 0  # in the data
+    skipped: int = 0  # updates whose gradient was not finite
+    skipped_in_a_row: int = 0
+    eval_reward: float | None = None  # if this step was evaluated
+
+
+@dataclass(frozen=True, kw_only=True)
+class PythonObjects:
+    """What a script passed in the place of files. The settings hold their labels, such as "python:my_reward"."""
+
+    rewards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    data: Mapping[str, Any] = field(default_factory=dict)
+
+
+PYTHON_LABEL = "python:"
+
+
+class StoppedError(Exception):
+    """The run was asked to stop. Raised on all ranks at the same point."""

@@ -1,0 +1,109 @@
+"""Tensors -> a Hugging Face folder, one file at a time."""
+
+import itertools
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megatron_bridge.atomic import partial_path, publish, sync
+from megatron_bridge.lora.factors import factors_of
+from megatron_bridge.lora.merge import merged, write_adapter
+from megatron_bridge.options import ModelOptions
+from megatron_bridge.quantization.rounding import quantized_tensors, write_quantization_config
+from megatron_bridge.source import INDEX, Source
+from megatron_bridge.spec.architecture import HEAD
+from megatron_bridge.weights.views import read_tensor
+
+FILE_BYTES = 2 << 30  # which bounds the memory that an export takes
+DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+def _completed(source: Source, trained: NamedTensors, trained_in: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor of the source: the trained ones, then the frozen and carried ones as they were.
+
+    A tensor keeps the source's dtype, unless it was `trained_in` a wider one: a float32 run's updates are mostly
+    smaller than bfloat16 can show.
+    """
+    model = source.architecture
+    rest = dict(source.stored)
+    for name, tensor in trained:
+        dtype = DTYPES[rest.pop(name).dtype]
+        if trained_in == torch.float32 or (trained_in and name in model.float32_tensors):
+            dtype = torch.float32
+        tensor = tensor.to("cpu", dtype, copy=True)
+        yield name, tensor
+        if name == model.embedding and model.tied and HEAD in rest:
+            del rest[HEAD]
+            yield HEAD, tensor.clone()
+    yield from ((name, read_tensor(source, name)) for name in rest)
+
+
+def write_tensors(folder: Path, tensors: NamedTensors, file_bytes: int = FILE_BYTES) -> None:
+    files: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    total_bytes = 0
+    held_bytes = 0
+
+    def flush() -> None:
+        file = folder / f"{len(files)}.part"
+        save_file(held, file, {"format": "pt"})
+        file.chmod(folder.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+        files.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and held_bytes + tensor.nbytes > file_bytes:
+            flush()
+            held_bytes = 0
+        held[name] = tensor.contiguous()
+        total_bytes += tensor.nbytes
+        held_bytes += tensor.nbytes
+    flush()
+
+    if len(files) == 1:
+        (folder / "0.part").rename(folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for i, names in enumerate(files):
+        file = (folder / f"{i}.part").rename(folder / f"model-{i + 1:05}-of-{len(files):05}.safetensors")
+        weight_map |= dict.fromkeys(names, file.name)
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def export_model(source: Source, folder: Path, masters: NamedTensors, options: ModelOptions, updated: bool) -> None:
+    """Write the folder beside its place, and replace what is there only once it is complete.
+
+    `masters` has the float32 tensors that were trained. If they were never `updated`, the folder equals the source.
+    """
+    partial = partial_path(folder)
+    old = folder.with_name(f".{folder.name}.old")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    model = source.architecture
+    dtype = getattr(torch, options.dtype)
+    if options.lora:
+        adapters = {name: tensor.cpu() for name, tensor in masters}
+        write_adapter(partial / "adapter", model, options.lora, adapters, source.name)
+        bases = ((name, read_tensor(source, name).float()) for name in factors_of(model))
+        masters = merged(model, options.lora, itertools.chain(adapters.items(), bases))
+    tensors = _completed(source, masters, dtype if updated else None)
+    if options.quantize:
+        tensors = quantized_tensors(options.quantize, source, tensors, dtype)
+    write_tensors(partial, tensors)
+    source.write_side_files(partial, "float32" if updated and dtype == torch.float32 else None)
+    if options.quantize:
+        write_quantization_config(options.quantize, model, partial)
+    sync(*partial.rglob("*"))
+    if folder.exists():
+        shutil.rmtree(old, ignore_errors=True)
+        folder.rename(old)
+    publish(partial, folder)
+    shutil.rmtree(old, ignore_errors=True)

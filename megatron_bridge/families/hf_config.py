@@ -1,0 +1,96 @@
+"""Reading a model's config.json, and changing it."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_bridge.errors import UserError, did_you_mean
+
+ROPE_KEYS = ("rope_parameters", "rope_scaling")  # the same thing, as transformers 5 and 4 write it
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class HfConfig:
+    """What a family is given: config.json, and the names of the checkpoint's tensors if they are known."""
+
+    whole: Mapping[str, Any]
+    tensors: frozenset[str] = frozenset()
+
+    @property
+    def text(self) -> Mapping[str, Any]:
+        """The language model's part, where the checkpoint has other parts too."""
+        return self.whole.get("text_config") or self.whole
+
+    def __getitem__(self, key: str) -> Any:
+        if self.text.get(key) is None:
+            raise UserError(f"The model's config.json has no '{key}'. Add it, or save the model with transformers.")
+        return self.text[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.text.get(key) is None else self.text[key]
+
+    def require(self, **supported: Any) -> None:
+        """Refuse variants that the builder would otherwise get silently wrong."""
+        for key, value in supported.items():
+            if self.get(key, value) != value:
+                raise UserError(
+                    f"This model sets {key} to {self[key]!r}, and only {value!r} is supported. "
+                    "docs/models.md lists the supported models."
+                )
+
+    def has_tensor(self, suffix: str) -> bool:
+        return any(name.endswith(suffix) for name in self.tensors)
+
+    def rope_context(self) -> int:
+        """The longest sequence that the rotary embedding covers."""
+        rope = self.get("rope_scaling") or self.get("rope_parameters", {})
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind not in ROPE_TYPES:
+            raise UserError(f"RoPE scaling of type '{kind}' is not supported. Use one of: {', '.join(ROPE_TYPES)}.")
+        context: int = self["max_position_embeddings"]
+        if kind != "default" and not rope.get("factor"):
+            raise UserError(f"RoPE scaling of type '{kind}' needs a 'factor'. Add it with --model-overrides.")
+        if kind == "yarn":
+            return int(rope.get("original_max_position_embeddings", context) * rope["factor"])
+        return context
+
+
+def overridden(whole: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """config.json with the user's changes to the language model's part."""
+    changed = copy.deepcopy(dict(whole))
+    text = changed.get("text_config") or changed
+    for key, value in overrides.items():
+        if key in ROPE_KEYS and isinstance(value, Mapping):
+            # Keep the file's own spelling: with both, transformers drops the base frequency without a word.
+            key = "rope_parameters" if text.get("rope_parameters") else "rope_scaling"
+            rope = {**(text.get(key) or {}), **value}
+            if "type" in value:
+                rope["rope_type"] = value["type"]
+            rope.pop("type", None)
+            text[key] = rope
+        elif key in text:
+            text[key] = value
+        else:
+            hint = did_you_mean(key, [*text, *ROPE_KEYS])
+            raise UserError(f"--model-overrides sets '{key}', which the model's config.json does not have.{hint}")
+    if overrides.keys() & set(ROPE_KEYS) and "max_position_embeddings" not in overrides:
+        rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+        if rope.get("rope_type") == "yarn":
+            # transformers and vLLM both read max_position_embeddings as the scaled length.
+            rope.setdefault("original_max_position_embeddings", text["max_position_embeddings"])
+            text["max_position_embeddings"] = HfConfig(changed).rope_context()
+    return changed
+
+
+def first_layers(whole: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """config.json of a model that ends after `count` layers."""
+    changed = copy.deepcopy(dict(whole))
+    text = changed.get("text_config") or changed
+    for key in ("layer_types", "layers_block_type", "hybrid_override_pattern"):
+        if text.get(key):
+            text[key] = text[key][:count]
+    if "num_hidden_layers" in text:
+        text["num_hidden_layers"] = min(text["num_hidden_layers"], count)
+    return changed

@@ -1,1 +1,0 @@
-"""The modules that go into the slots of megatron-core's layers."""

@@ -1,0 +1,151 @@
+"""The one builder: an architecture and a layout -> this rank's part of a megatron-core model."""
+
+import copy
+import itertools
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_backend
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.models.hybrid.hybrid_layer_allocation import PipelineSplit
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
+from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
+from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor
+
+from megatron_bridge.modules.libraries import modules_of
+from megatron_bridge.modules.megatron_config import layer_config
+from megatron_bridge.modules.recurrent import MambaScan
+from megatron_bridge.modules.router import Router
+from megatron_bridge.options import ModelOptions
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.kernels import Kernels
+from megatron_bridge.spec.layers.attention import Attention
+from megatron_bridge.spec.layers.mamba import Mamba
+from megatron_bridge.spec.layout import Layout, Place
+from megatron_bridge.spec.sharding import Shard, pipeline_stages
+
+
+def _residual_sum(scale: float) -> Callable[[bool, bool], Any]:
+    def add(output_and_bias: tuple[Tensor, None], residual: Tensor, dropout: float) -> Tensor:
+        return torch.add(residual, output_and_bias[0], alpha=scale)
+
+    return lambda training, fused: add
+
+
+class _MambaLayer(MambaLayer):
+    """Adds selective recomputation, which megatron-core has for every other kind of layer."""
+
+    def forward(self, hidden: Tensor, /, **kwargs: Any) -> Any:
+        run = partial(super().forward, **kwargs)
+        if self.config.recompute_granularity == "selective" and self.training:
+            if self.config.fp8:  # only Transformer Engine's checkpoint recomputes in FP8
+                from megatron.core.extensions.transformer_engine import te_checkpoint
+
+                return te_checkpoint(run, False, tensor_parallel.get_cuda_rng_tracker, self.tp_group, hidden)
+            return tensor_parallel.checkpoint(run, False, hidden)
+        return run(hidden)
+
+
+def _stack_spec(model: Architecture, kernels: Kernels) -> ModuleSpec:
+    """Norms stay modules of their own under Transformer Engine too, so one weight table serves both."""
+    backend, norm, core_attention = modules_of(kernels)
+    column = backend.column_parallel_linear()
+    row = backend.row_parallel_linear()
+    residual_sum = _residual_sum(model.residual_scale)
+    attention = model.first(Attention)
+    mamba = model.first(Mamba)
+
+    class PlainNorm:
+        """A delta net's inner norm is not zero-centered, even where the model's others are."""
+
+        def __new__(cls, config: TransformerConfig, **kwargs: Any) -> Any:
+            config = copy.copy(config)
+            config.layernorm_zero_centered_gamma = False
+            return norm(config=config, **kwargs)
+
+    def mixer_layer(mixer: ModuleSpec) -> ModuleSpec:
+        parts = TransformerLayerSubmodules(input_layernorm=norm, self_attention=mixer, self_attn_bda=residual_sum)
+        return ModuleSpec(TransformerLayer, submodules=parts)
+
+    def mlp_layer(mlp: Any) -> ModuleSpec:
+        parts = TransformerLayerSubmodules(pre_mlp_layernorm=norm, mlp=mlp, mlp_bda=residual_sum)
+        return ModuleSpec(TransformerLayer, submodules=parts)
+
+    qk_norm = norm if attention and attention.qk_norm else None
+    self_attention = SelfAttentionSubmodules(column, core_attention, row, qk_norm, qk_norm)
+    delta_net = GatedDeltaNetSubmodules(column, PlainNorm, row)
+    moe = get_moe_module_spec_for_backend(backend, num_experts=1)
+    moe.keywords["submodules"].router = Router
+    mamba_mixer = ModuleSpec(
+        MambaMixer,
+        params={"d_conv": mamba.kernel} if mamba else {},
+        submodules=MambaMixerSubmodules(column, row, None if kernels.mamba_ssm else MambaScan),
+    )
+    layers = HybridStackSubmodules(
+        attention_layer=mixer_layer(ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, self_attention)),
+        gdn_layer=mixer_layer(ModuleSpec(GatedDeltaNet, submodules=delta_net)),
+        mamba_layer=ModuleSpec(_MambaLayer, submodules=MambaLayerSubmodules(norm, mamba_mixer, residual_sum)),
+        mlp_layer=mlp_layer(partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row))),
+        moe_layer=mlp_layer(moe),
+        final_norm=norm,
+    )
+    return ModuleSpec(HybridStack, submodules=layers)
+
+
+def build_model(
+    model: Architecture,
+    layout: Layout,
+    place: Place,
+    config: TransformerConfig,
+    options: ModelOptions,
+    kernels: Kernels,
+) -> HybridModel:
+    """Parameters are left unfilled. megatron-core's process groups must exist."""
+    stages = pipeline_stages(model, layout.pp)
+    layer_configs = []
+    for stage in stages:
+        layer_configs += [layer_config(layer, config, options, kernels) for layer in stage]
+        layer_configs.append(PipelineSplit)
+    built = HybridModel(
+        config,
+        _stack_spec(model, kernels),
+        vocab_size=model.embedding_weight.shard_shape(layout.tp)[0] * layout.tp,
+        max_sequence_length=model.context,
+        hybrid_layer_config_list=layer_configs[:-1],
+        pre_process=place.pp == 0,
+        post_process=place.pp == layout.pp - 1,
+        share_embeddings_and_output_weights=model.tied,
+        position_embedding_type="none",  # PackedAttention rotates, by each row's own position
+    )
+    if place.pp == 0 and model.embedding_scale != 1:
+        built.embedding.register_forward_hook(lambda _module, _inputs, output: output * model.embedding_scale)
+    expert_layers = sum(layer.expert_count > 0 for layer in itertools.chain(*stages[: place.pp]))
+    for module in built.modules():
+        if isinstance(module, Router):
+            module.index = expert_layers
+            expert_layers += 1
+        if isinstance(module, MambaMixer):
+            module.norm.eps = model.norm_eps  # megatron-core fixes it at 1e-5
+    return built
+
+
+def match_parameters(built: HybridModel, shards: list[Shard]) -> list[tuple[Shard, torch.nn.Parameter]]:
+    """Pair each row of the weight table with its parameter, and hold the two against each other."""
+    # Transformer Engine keeps a rank's experts in one module, as weight0, weight1 and so on.
+    grouped = re.compile(r"experts\.(linear_fc\d)\.weight(\d+)$")
+    found = {grouped.sub(r"experts.local_experts.\2.\1.weight", name): p for name, p in built.named_parameters()}
+    expected = {(shard.name, shard.shape) for shard in shards}
+    if differ := expected ^ {(name, tuple(parameter.shape)) for name, parameter in found.items()}:
+        raise RuntimeError(f"The weight table and megatron-core's model differ in: {sorted(differ)}")
+    return [(shard, found[shard.name]) for shard in shards]

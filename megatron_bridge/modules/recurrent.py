@@ -1,0 +1,138 @@
+"""Torch kernels for delta nets and Mamba, for a CPU or a GPU without fla and mamba-ssm.
+
+Each takes a packed micro-batch, [1, tokens, ...], and runs its sequences one by one, so no state passes between them.
+"""
+
+import types
+from typing import Any
+
+import torch
+from megatron.core.ssm.gated_delta_net import common, gdn
+from torch import Tensor
+from torch.nn import functional
+
+from megatron_bridge.modules.context import PackedContext
+from megatron_bridge.modules.norm import rms_norm
+from megatron_bridge.patch import Patch
+from megatron_bridge.spec.kernels import TORCH_SCAN_CHUNK
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A causal depthwise convolution and SiLU: [tokens, channels], with a [channels, kernel] weight."""
+    kernel = weight.shape[1]
+    padded = functional.pad(x, (0, 0, kernel - 1, 0))
+    y = padded[: len(x)] * weight[:, 0].float()
+    for i in range(1, kernel):
+        y = y + padded[i : i + len(x)] * weight[:, i].float()
+    return functional.silu(y if bias is None else y + bias).to(x.dtype)
+
+
+def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor, **_: Any) -> tuple[Tensor, None]:
+    return torch.cat([_convolve(part, weight, bias) for part in x[0].split(cu_seqlens.diff().tolist())])[None], None
+
+
+def delta_rule(cu_seqlens: Tensor, **inputs: Any) -> tuple[Tensor, None]:
+    lengths = cu_seqlens.diff().tolist()
+    sequences = zip(*(inputs[name].split(lengths, dim=1) for name in ("q", "k", "v", "g", "beta")), strict=True)
+    outputs = [gdn.torch_chunk_gated_delta_rule(*sequence, chunk_size=TORCH_SCAN_CHUNK)[0] for sequence in sequences]
+    return torch.cat(outputs, dim=1), None
+
+
+def _scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """y[t] = state[t] c[t], where state[t] = exp(log_decay[t]) state[t - 1] + x[t] b[t]^T.
+
+    Axes: t and s tokens, g groups, h heads of a group, p head size, n state size.
+    x is [t, g, h, p], log_decay is [t, g, h], and b and c are [t, g, n].
+    """
+    state = x.new_zeros(*x.shape[1:], b.shape[-1])
+    outputs = []
+    for x_, log_decay_, b_, c_ in zip(*(y.split(TORCH_SCAN_CHUNK) for y in (x, log_decay, b, c)), strict=True):
+        since_start = log_decay_.cumsum(0)
+        later = torch.ones(len(x_), len(x_), dtype=torch.bool, device=x.device).triu(1)
+        decay = (since_start[:, None] - since_start).masked_fill(later[..., None, None], -torch.inf).exp()
+        within = torch.einsum("tsgh,sghp->tghp", decay * torch.einsum("tgn,sgn->tsg", c_, b_)[..., None], x_)
+        outputs.append(within + torch.einsum("tgn,ghpn->tghp", c_, state) * since_start.exp()[..., None])
+        added = torch.einsum("sghp,sgn->ghpn", x_ * decay[-1, ..., None], b_)
+        state = state * since_start[-1, ..., None, None].exp() + added
+    return torch.cat(outputs)
+
+
+class MambaScan(torch.nn.Module):
+    """Mamba 2 between its two projections, up to the norm."""
+
+    def __init__(self, headdim: int, d_state: int, **_: Any) -> None:
+        super().__init__()
+        self.head_size = headdim
+        self.state_size = d_state
+
+    def forward(
+        self,
+        z_xbc_dt: Tensor,
+        conv_weight: Tensor,
+        conv_bias: Tensor,
+        dt_bias: Tensor,
+        a: Tensor,
+        D: Tensor,  # noqa: N803 (megatron-core passes it by this name)
+        ngroups: int,
+        packed_seq_params: PackedContext,
+        **_: Any,
+    ) -> Tensor:
+        inner = len(a) * self.head_size
+        state = ngroups * self.state_size
+        outputs = []
+        for sequence in z_xbc_dt[0].float().split(packed_seq_params.batch.run_lengths):
+            z, xbc, dt = sequence.split([inner, inner + 2 * state, len(a)], dim=1)
+            x, b, c = _convolve(xbc, conv_weight, conv_bias).split([inner, state, state], dim=1)
+            x = x.unflatten(1, (ngroups, -1, self.head_size))
+            dt = functional.softplus(dt + dt_bias).unflatten(1, (ngroups, -1))
+            b = b.unflatten(1, (ngroups, -1))
+            c = c.unflatten(1, (ngroups, -1))
+            y = _scan(x * dt[..., None], dt * a.view(ngroups, -1), b, c) + x * D.view(ngroups, -1, 1)
+            outputs.append(y.flatten(1) * functional.silu(z))
+        return torch.cat(outputs)[None].to(z_xbc_dt.dtype)
+
+
+class GroupedNorm(torch.nn.Module):
+    def __init__(self, size: int, eps: float, group_size: int, dtype: torch.dtype, **_: Any) -> None:
+        super().__init__()
+        self.eps = eps
+        self.group_size = group_size
+        self.weight = torch.nn.Parameter(torch.empty(size, dtype=dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        groups = (-1, self.group_size)
+        return rms_norm(x.unflatten(-1, groups), self.weight.view(groups), self.eps).flatten(-2)
+
+
+def _rows_of_cp_rank(cu_seqlens: Tensor, tokens: int, cp: int, rank: int) -> Tensor:
+    """The rank-th chunk from each end of every sequence."""
+    rows = []
+    for sequence in torch.arange(tokens, device=cu_seqlens.device).split(cu_seqlens.diff().tolist()):
+        chunks = sequence.view(2 * cp, -1)
+        rows += [chunks[rank], chunks[2 * cp - 1 - rank]]
+    return torch.cat(rows)
+
+
+_MIXER = "megatron.core.ssm.mamba_mixer"
+_MAMBA_CP = "megatron.core.ssm.mamba_context_parallel"
+
+WITHOUT_FLA = (
+    Patch(common.__name__, "HAVE_FLA", True, "the layer refuses to be built"),
+    Patch(common.__name__, "l2norm", common.torch_l2norm, "None without fla"),
+    Patch(gdn.__name__, "causal_conv1d", causal_conv1d, "the same"),
+    Patch(gdn.__name__, "chunk_gated_delta_rule", delta_rule, "megatron-core's torch kernel takes one sequence"),
+)
+WITHOUT_MAMBA_SSM = (
+    Patch(_MIXER, "HAVE_MAMBA_SSM", True, "the layer refuses to be built"),
+    Patch(_MIXER, "ExtendedRMSNorm", GroupedNorm, "a mock without mamba-ssm"),
+    Patch(_MIXER, "_check_mamba_sequence_packing_support", lambda **_: (True, None), "it asks for mamba-ssm's version"),
+)
+WITHOUT_TE = (
+    Patch(
+        _MAMBA_CP,
+        "tex",
+        types.SimpleNamespace(thd_get_partitioned_indices=_rows_of_cp_rank),
+        "Mamba under CP puts rows in order with a Transformer Engine function",
+    ),
+    Patch(_MAMBA_CP, "is_te_min_version", lambda _: True, "and asks for its version first"),
+)

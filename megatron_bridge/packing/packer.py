@@ -1,0 +1,78 @@
+"""Packing for one model on one layout."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from megatron_bridge.options import ModelOptions
+from megatron_bridge.packing.micro_batch import MicroBatch, pack
+from megatron_bridge.packing.schedule import Bundle, MicroBatchPlan, RankPlan, schedule
+from megatron_bridge.packing.sequence import Sequence
+from megatron_bridge.spec.architecture import Architecture
+from megatron_bridge.spec.layout import Layout
+
+FP8_ROW_MULTIPLE = 128  # FP8 scales blocks of so many rows
+
+
+class Softmax(NamedTuple):
+    """The distribution that log-probs are taken in, which should be the one that was sampled from."""
+
+    temperature: float = 1.0
+    vocab: int | None = None  # only ids below this count; None for all of the model's
+
+
+@dataclass(kw_only=True)
+class Batch:
+    """One rank's share of the sequences of one optimizer update."""
+
+    micro_batches: list[MicroBatch]
+    softmax: Softmax
+    flops: int = 0  # of the passes over it so far; one rank of each replica counts them
+
+    def add_loss_input(self, name: str, by_micro_batch: list[NDArray[Any]]) -> None:
+        """Only the last pipeline stage has log-probs to add, and only that stage computes the loss."""
+        for micro_batch, values in zip(self.micro_batches, by_micro_batch, strict=False):
+            micro_batch.loss_inputs[name] = values
+
+
+class Packer:
+    def __init__(self, model: Architecture, layout: Layout, options: ModelOptions, rank: int) -> None:
+        self.layout = layout
+        self.dp_rank = layout.dp_rank(rank)
+        self.cp_rank = layout.cp_rank(rank)
+        self.shares_prefixes = options.shares_prefixes(model, layout)
+        self.row_budget = options.micro_batch_tokens * layout.cp
+        self.row_multiple = layout.tp
+        if options.fp8:
+            self.row_multiple *= FP8_ROW_MULTIPLE
+
+    def plan(self, bundles: list[Bundle]) -> list[RankPlan]:
+        """By data-parallel rank. Every rank comes to the same result."""
+        return schedule(bundles, self.layout.dp, self.row_budget, self.shares_prefixes)
+
+    def pack(self, sequences: Mapping[int, Sequence], segments: MicroBatchPlan) -> MicroBatch:
+        return pack(
+            sequences,
+            segments,
+            share_prefixes=self.shares_prefixes,
+            row_multiple=self.row_multiple,
+            cp_rank=self.cp_rank,
+            cp=self.layout.cp,
+        )
+
+    def batch_of(self, sequences: list[Sequence], softmax: Softmax = Softmax()) -> Batch:  # noqa: B008
+        """Plan and pack at once, for a few sequences that every rank has."""
+        plan = self.plan([{index: sequence.shape} for index, sequence in enumerate(sequences)])
+        by_id = dict(enumerate(sequences))
+        return Batch(micro_batches=[self.pack(by_id, segments) for segments in plan[self.dp_rank]], softmax=softmax)
+
+
+def forward_flops(model: Architecture, micro_batch: MicroBatch) -> int:
+    """Matrix products and attention. Padding and recomputation don't count."""
+    flops = 2 * model.hidden * model.vocab * micro_batch.scores
+    for layer, count in model.distinct_layers.items():
+        flops += count * layer.flops_per_token * micro_batch.real_rows
+        flops += count * layer.flops_per_attention_pair * micro_batch.attention_pairs
+    return flops

@@ -1,0 +1,43 @@
+"""What sequences have in common at their beginning."""
+
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_bridge.packing.sequence import Sequence
+
+
+class Branch(NamedTuple):
+    sequence_id: int
+    shared_rows: int  # its first rows, which the branch before it has already
+
+
+def branches(sequences: Mapping[int, Sequence]) -> list[Branch]:
+    """The sequences in sorted order, where none has more in common with an earlier one than with its neighbour.
+
+    For "a b c d", "a b e f" and "a b c g", the order is abcd, abcg, abef, and they share 0, 3 and 2 rows.
+    """
+    order = sorted(sequences, key=lambda sequence_id: sequences[sequence_id].token_ids.tobytes())
+    found = [Branch(order[0], 0)]
+    for before, sequence_id in itertools.pairwise(order):
+        found.append(Branch(sequence_id, _common_rows(sequences[before], sequences[sequence_id])))
+    return found
+
+
+def _common_rows(one: Sequence, other: Sequence) -> int:
+    rows = min(one.rows, other.rows)
+    common = _leading_true(one.token_ids[:rows] == other.token_ids[:rows])
+    # A token that goes to other experts is another row.
+    if one.routed_experts is not None and other.routed_experts is not None:
+        return _leading_true((one.routes_of(0, common) == other.routes_of(0, common)).all(axis=(1, 2)))
+    for sequence in (one, other):
+        if sequence.routed_experts is not None:
+            common = min(common, sequence.rows - len(sequence.routed_experts))
+    return common
+
+
+def _leading_true(flags: NDArray[np.bool_]) -> int:
+    return int(np.append(flags, False).argmin())

@@ -1,0 +1,60 @@
+"""What a model is given to score or to train on."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.integer]
+NO_ROUTE = -1  # the router chooses
+
+
+class SequenceShape(NamedTuple):
+    """All that planning needs to know of a sequence."""
+
+    tokens: int
+    prompt_tokens: int  # how many of its first tokens it has in common with all sequences of the same `prompt_hash`
+    prompt_hash: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sequence:
+    """The last token is only a target, so a sequence of n tokens has n - 1 rows in the model."""
+
+    token_ids: Ids
+    loss_mask: NDArray[np.bool_]  # [tokens]: true for a loss token, which the first never is
+    routed_experts: Ids | None = None  # [rows, expert layers, top k]: the experts to use for its last so many rows
+    loss_inputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # each has one value for each loss token
+
+    @staticmethod
+    def of(prompt_ids: Ids, completion_ids: Ids, **fields: Any) -> "Sequence":
+        """With a loss on every token of the completion."""
+        token_ids = np.concatenate([prompt_ids, completion_ids])
+        return Sequence(token_ids=token_ids, loss_mask=np.arange(len(token_ids)) >= len(prompt_ids), **fields)
+
+    @property
+    def rows(self) -> int:
+        return len(self.token_ids) - 1
+
+    @property
+    def shape(self) -> SequenceShape:
+        prompt = self.token_ids[: self.loss_mask.argmax()]
+        return SequenceShape(len(self.token_ids), len(prompt), hash_of(prompt))
+
+    def routes_of(self, start: int, stop: int) -> Ids:
+        """[stop - start, expert layers, top k], for those rows."""
+        assert self.routed_experts is not None
+        first_routed = self.rows - len(self.routed_experts)
+        routes = np.full((stop - start, *self.routed_experts.shape[1:]), NO_ROUTE, np.int16)
+        if stop > first_routed:
+            first = max(start, first_routed)
+            routes[first - start :] = self.routed_experts[first - first_routed : stop - first_routed]
+        return routes
+
+
+def hash_of(token_ids: Ids) -> int:
+    """The same in every process. A collision costs memory, and is never wrong: packing compares the tokens."""
+    return int.from_bytes(hashlib.blake2b(token_ids.astype(np.int32).tobytes(), digest_size=8).digest())

@@ -1,0 +1,1 @@
+"""Training with quantized weights, and exporting them."""

@@ -1,0 +1,132 @@
+"""What every kind of layer answers for itself.
+
+A layer is a norm, one mixer and a residual sum, so a transformer block is two layers.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+from megatron_bridge.spec.kernels import Kernels
+from megatron_bridge.spec.layout import Layout
+from megatron_bridge.spec.memory import Cost, TrainingPass, chain
+from megatron_bridge.spec.table import RowRange, Weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec(ABC):
+    """One layer of a model. Two layers are equal if they differ only in their names, and so cost the same."""
+
+    symbol: ClassVar[str]  # megatron-core's letter for this kind
+    is_recurrent: ClassVar[bool] = False  # it carries a state from token to token
+
+    hidden: int
+    # The checkpoint's names, such as "model.layers.0.input_layernorm" and "model.layers.0.self_attn".
+    norm: str = field(default="", compare=False)
+    mixer: str = field(default="", compare=False)
+    adapters: tuple[Weight, ...] = field(default=(), compare=False)  # that LoRA has added
+
+    def named(self, *, norm: str, mixer: str) -> Self:
+        return replace(self, norm=norm, mixer=mixer)
+
+    # Weights
+
+    @cached_property
+    def weights(self) -> tuple[Weight, ...]:
+        """Its rows of the weight table."""
+        return (*self.adapters, *self._own_weights())
+
+    @abstractmethod
+    def _own_weights(self) -> list[Weight]: ...
+
+    @property
+    def expert_count(self) -> int:
+        return 0
+
+    # megatron-core
+
+    @abstractmethod
+    def config_fields(self, kernels: Kernels) -> dict[str, Any]:
+        """The fields of TransformerConfig that describe it."""
+
+    def selectively_recomputed(self, kernels: Kernels, layout: Layout) -> list[str]:
+        """Its entries in TransformerConfig.recompute_modules."""
+        return []
+
+    # Layouts
+
+    @abstractmethod
+    def tensor_parallel_errors(self, flag: str, size: int) -> Iterator[str]:
+        """Why it can't be cut into `size` parts, in the trainer or in an engine. `flag` is for the message."""
+
+    def layout_errors(self, layout: Layout) -> Iterator[str]:
+        """The trainer's further rules."""
+        yield from ()
+
+    # Memory in training
+
+    def activation_cost(self, training: TrainingPass) -> Cost:
+        """With its input. The residual's gradient waits beside the whole backward pass."""
+        mixer = self._mixer_cost(training)
+        if training.selective and self._recomputes_mixer(training):
+            # The norm's output, which the mixer counts as its own, and the mixer's, which is made again.
+            mixer = mixer.beside(training.residual).recomputed(0)
+        elif training.selective:
+            mixer = mixer._replace(kept=mixer.kept - training.residual)  # the norm's output is dropped
+        return chain([training.norm(training.residual), mixer]).beside(training.residual)
+
+    @abstractmethod
+    def _mixer_cost(self, training: TrainingPass) -> Cost:
+        """The pieces of its forward pass, in order."""
+
+    def _recomputes_mixer(self, training: TrainingPass) -> bool:
+        return self.is_recurrent
+
+    # Memory in generation, on one of `tp` ranks
+
+    def inference_parameters(self, tp: int) -> float:
+        return sum(math.prod(weight.shard_shape(tp)) for weight in self.weights)
+
+    @abstractmethod
+    def inference_width(self, tp: int) -> float:
+        """The values that a token has inside the layer at once."""
+
+    def cache_bytes_per_token(self, tp: int, value_bytes: int) -> int:
+        """Of keys and values."""
+        return 0
+
+    def state_bytes_per_sequence(self, tp: int, value_bytes: int) -> int:
+        """Of recurrent state, which is float32, and of the convolution's last inputs."""
+        return 0
+
+    # Arithmetic of a forward pass. The scans of recurrent layers don't count.
+
+    @cached_property
+    def flops_per_token(self) -> int:
+        matrices = [weight for weight in self._active_weights() if len(weight.shard_shape(1)) == 2]
+        return sum(2 * math.prod(weight.shard_shape(1)) for weight in matrices)
+
+    def _active_weights(self) -> list[Weight]:
+        """As many weights as one token meets."""
+        return list(self.weights)
+
+    @property
+    def flops_per_attention_pair(self) -> int:
+        """For each query and each key that it sees."""
+        return 0
+
+
+def norm_weight(name: str, stored_as: str, size: int) -> Weight:
+    return Weight(f"{name}.weight", (RowRange.of(f"{stored_as}.weight", size),))
+
+
+def output_projection(name: str, stored_as: str, hidden: int, width: int) -> Weight:
+    return Weight(f"{name}.weight", (RowRange.of(f"{stored_as}.weight", hidden, width),), "columns")
+
+
+def must_divide(flag: str, size: int, what: str, count: int) -> Iterator[str]:
+    if count % size:
+        yield f"{flag} must divide the model's {what} ({count})"

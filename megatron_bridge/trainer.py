@@ -1,0 +1,127 @@
+"""A model with gradients and an optimizer."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
+from torch import Tensor
+
+from megatron_bridge.checkpoint.hf_export import export_model
+from megatron_bridge.model import Model, TokenLogprobs
+from megatron_bridge.optimizer import MASTER_WEIGHT, Optimizer
+from megatron_bridge.options import OptimizerOptions
+from megatron_bridge.packing.micro_batch import MicroBatch
+from megatron_bridge.packing.packer import Batch
+from megatron_bridge.weights.offload import Offloader
+from megatron_bridge.weights.transport import Transport
+
+# A micro-batch's log-probs and loss inputs -> its share of the loss, and metrics.
+# Both are summed over all micro-batches on all ranks, so the loss brings its own denominator.
+Loss = Callable[[TokenLogprobs, dict[str, Tensor]], tuple[Tensor, dict[str, Tensor]]]
+
+
+class Trainer:
+    """Every method is collective."""
+
+    def __init__(self, model: Model, options: OptimizerOptions) -> None:
+        self.model = model
+        for shard, parameter in model.parameters:
+            parameter.requires_grad = model.options.trains(shard.name)
+            if shard.weight.is_classifier:
+                vars(parameter)["use_muon"] = False
+            if shard.weight.expert is not None:
+                # Reduce over the experts' own replicas. megatron-core would only do so if EP is above 1.
+                vars(parameter)["allreduce"] = False
+        self.ddp = _wrap_in_ddp(model)
+        self.optimizer = Optimizer(model, self.ddp, options)
+
+    def forward_backward(self, batch: Batch, loss: Loss) -> dict[str, float]:
+        """Set the gradient to that of the loss. Returns the sums of the loss's metrics."""
+        model = self.model
+
+        def finish(micro_batch: MicroBatch, output: TokenLogprobs) -> tuple[Tensor, dict[str, Tensor]]:
+            if not micro_batch.loss_tokens:  # padding, so that this rank keeps step with the others
+                return output.logprobs.sum(), {}
+            inputs = {}
+            for name, values in micro_batch.loss_inputs.items():
+                inputs[name] = torch.as_tensor(values, device=model.world.device)
+            return loss(output, inputs)
+
+        self.ddp.train()
+        self.ddp.zero_grad_buffer()
+        model.count_flops(batch, passes=2 if model.adapters else 3)  # frozen weights need no gradient of their own
+        own_sums = Counter[str]()
+        for metrics in model.run(self.ddp, batch, finish, forward_only=False):
+            if model.speaks_for_replica:
+                own_sums.update({name: value.item() for name, value in metrics.items()})
+        sums = Counter[str]()
+        for of_rank in model.world.all_gather(own_sums):
+            sums.update(of_rank)
+        return dict(sums)
+
+    def step(self, lr: float) -> float:
+        """Clip the gradient and update, unless it is not finite. Returns its norm before clipping."""
+        return self.optimizer.step(lr)
+
+    def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return self.model.hf_weights()
+
+    def export(self, folder: Path) -> None:
+        """Write the model as a Hugging Face folder. Rank 0 is sent the master weights, and holds one file's worth."""
+        model = self.model
+        masters = self.optimizer.state(copies=False)[MASTER_WEIGHT]
+        trained = set().union(*model.world.all_gather({box.tensor for box in masters}))
+        shapes = {name: shape for name, shape in model.table.tensors.items() if name in trained}
+        tensors = Transport(model.world, shapes, masters, only_to=0).stream()
+        if model.world.rank == 0:
+            export_model(model.source, folder, tensors, model.options, updated=self.optimizer.updates > 0)
+        else:
+            for _ in tensors:  # running the stream is what sends them
+                pass
+
+    # Its memory, for whoever offloads it.
+
+    def parameter_tensors(self) -> list[Tensor]:
+        return [parameter for _, parameter in self.model.parameters]
+
+    def gradient_tensors(self) -> list[Tensor]:
+        return [vars(parameter)["main_grad"] for parameter in self.parameter_tensors() if parameter.requires_grad]
+
+    def optimizer_tensors(self) -> list[Tensor]:
+        """A float32 parameter is its own master weight, and so is among these too."""
+        tensors: list[Tensor] = []
+        for views in self.optimizer.state().values():
+            tensors += views.values()
+        return tensors
+
+    def free_memory(self) -> None:
+        """At once, whoever still refers to this trainer. It can't be used afterwards."""
+        tensors = self.parameter_tensors() + self.gradient_tensors() + self.optimizer_tensors()
+        Offloader(tensors, keep_values=False).offload()
+
+
+def _wrap_in_ddp(model: Model) -> DistributedDataParallel:
+    """Moves the trained parameters into flat buffers, which the optimizer divides among the data-parallel ranks."""
+    ddp_config = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=model.world.size > 1
+    )
+    buffers = None
+    if model.options.muon:  # it needs whole matrices, so the buffers are laid out to be divided between them
+        lay_out = configure_ddp_for_layer_wise_optimizer(
+            [model.module], ddp_config, use_layer_wise_distributed_optimizer=True
+        )
+        buffers = lay_out(
+            [parameter for parameter in model.module.parameters() if parameter.requires_grad],
+            None,
+            parallel_state.get_data_parallel_world_size(with_context_parallel=True),
+            ddp_config,
+            parallel_state.get_expert_data_parallel_world_size(),
+        )
+    ddp = DistributedDataParallel(model.config, ddp_config, model.module, full_param_layout=buffers)
+    model.config.finalize_model_grads_func = lambda chunks, _, **kwargs: finalize_model_grads(chunks, None, **kwargs)
+    model.config.no_sync_func = ddp.no_sync
+    return ddp

@@ -1,0 +1,138 @@
+"""A mistake gets status 2 and one short message, at once, and nothing is written."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import runs
+from grpo.config.schema import SECTION_OF, Settings, flag
+from grpo.config.yaml_files import given_values
+from megatron_bridge.errors import UserError
+from ranks import ROOT
+
+
+@pytest.fixture(scope="module")
+def files(models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mistakes")
+    for name, changes in (
+        ("gpt2", dict(model_type="gpt2")),
+        ("biased", dict(mlp_bias=True)),
+        ("wider", dict(hidden_size=128)),
+    ):
+        config = shutil.copytree(models("llama"), folder / name) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    weights = shutil.copytree(models("llama"), folder / "cut") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    (folder / "bad.jsonl").write_text('{"prompt": "a", "answer": 1}\n{"prompt": a}\n')
+    (folder / "unanswered.jsonl").write_text('{"prompt": "a", "answer": 1}\n{"prompt": "b"}\n')
+    (folder / "replay.jsonl").write_text('{"group": 0, "prompt_ids": [1], "completion_ids": [500], "reward": 1}\n')
+    (folder / "typo.yaml").write_text("group_sise: 4\n")
+    (folder / "broken.py").write_text("import not_installed\n")
+    for name in ("llama", "granitemoe"):
+        (folder / name).symlink_to(models(name))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--group-sise 4", "Unknown flag --group-sise. Did you mean --group-size?"),
+        ("--config {}/typo.yaml", "Did you mean group_size?"),
+        ("--recipe demmo", "Did you mean demo?"),
+        ("--lr fast", "--lr should be a valid number"),
+        ("--recompute some", "--recompute should be 'none', 'selective' or 'full'"),
+        ("--tp 3", "--tp 3 must divide the model's KV heads (2) or be a multiple of them"),
+        ("--tp 2", "torchrun --nproc-per-node 2 train.py --model"),
+        ("--ep 2", "the model has no experts"),
+        ("--rollout-tp 2", "Values of --rollout-tp that work: 1."),
+        ("--model {}/gpt2", "Models of type 'gpt2' are not supported"),
+        ("--model {}/biased", "sets mlp_bias to True"),
+        ("--model {}/wider", "has shape (99, 64), not (99, 128)"),
+        ("--model {}/cut", "is damaged or incomplete"),
+        ("--model {}/nowhere", "is not a folder"),
+        ("--model {}/granitemoe --quantize nvfp4", "can't export this family"),
+        ("--model-overrides {{rope_scalng:}}", "Did you mean rope_scaling?"),
+        ("--data {}/nowhere.jsonl", "nowhere.jsonl does not exist"),
+        ("--data {}/bad.jsonl", "bad.jsonl, line 2: not valid JSON"),
+        ("--data {}/unanswered.jsonl", "unanswered.jsonl, line 2: there is no answer"),
+        ("--reward {}/broken.py:f", "No module named 'not_installed'"),
+        ("--rollouts {}/replay.jsonl", "line 1: 'completion_ids' must list one or more of this model's token ids"),
+        ("--max-new-tokens 600", "the model's context of 512"),
+        ("--max-prompt-tokens 5", "Raise it"),
+        ("--group-size 1", "--group-size must be 2 or more"),
+        ("--router-replay", "for models with experts"),
+        ("--time-limit soon", "is not a duration"),
+        ("--resume-from {}", "is not a checkpoint"),
+        ("--vllm-args {{dtype:}}", "use --dtype"),
+        ("--vllm-args {{enforce_eagr:}}", "Did you mean enforce_eager?"),
+        ("--megatron-args {{moe_token_dispacher_type:}}", "Did you mean moe_token_dispatcher_type?"),
+        ("--megatron-args {{hidden_size:}}", "can't set hidden_size"),
+        ('--megatron-args {{"moe_token_dispatcher_type":"flex"}}', "needs DeepEP, and that is not installed"),
+    ],
+)
+def test_mistake(files, tmp_path, arguments, message):
+    argv = ["--model", files / "llama", "--output", tmp_path / "run", *arguments.format(files).split()]
+    printed = runs.refused(runs.start("train", argv))
+    assert message in printed
+    assert len(printed.splitlines()) < 8 and not (tmp_path / "run").exists()
+
+
+def test_one_rank_speaks(files, tmp_path):
+    argv = runs.flags(model=files / "granitemoe", tp=2, ep=3, output=tmp_path / "run")
+    result = subprocess.run([*runs.torchrun(4), ROOT / "train.py", *argv], capture_output=True, text=True)
+    assert result.stderr.count("error: The layout") == 1
+    assert (
+        "--ep 3 must divide the model's experts (8)" in result.stderr
+        and ": --tp 2 --ep 4; --tp 2 --ep 2;" in result.stderr
+    )
+
+
+def test_a_folder_of_other_things_is_not_overwritten(files, tmp_path):
+    (tmp_path / "hf").mkdir()
+    assert "is not a run folder" in runs.refused(runs.start_training(model=files / "llama", output=tmp_path))
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["--nonsense"], ["--tp", "3"]])
+def test_answers_that_need_no_heavy_import(files, arguments):
+    command = [sys.executable, "-X", "importtime", ROOT / "train.py", "--model", files / "llama", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == (0 if arguments == ["--help"] else 2)
+    assert "pydantic" in result.stderr and not re.search(
+        r"\| +(megatron|vllm|transformers)$", result.stderr, re.MULTILINE
+    )
+    assert arguments != ["--help"] or all(flag(key) in result.stdout for key in SECTION_OF)
+
+
+def test_config_files_as_people_write_them(tmp_path):
+    text = "# mine\r\nrecipe: demo\r\nlr: 2e-6\r\ngroup-size: 4\r\ntime_limit: 3:55:00\r\nstop: 007\r\nepochs: 2\r\n"
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
+        values = Settings.of(given_values({"config": tmp_path / "c.yaml", "group_size": "6"})).flat()
+        keys = ("lr", "group_size", "time_limit", "stop", "epochs", "steps", "prompts_per_step")
+        assert [values[key] for key in keys] == [2e-6, 6, "3:55:00", "007", 2, None, 4]
+    (tmp_path / "c.yaml").write_text("lr: 1\nseed: 1\nlr: 2\n")
+    with pytest.raises(UserError, match="line 3: 'lr' is given twice"):
+        given_values({"config": tmp_path / "c.yaml"})
+
+
+def test_preview_shows_the_prompt_and_writes_nothing(files, tmp_path):
+    printed = runs.train(model=files / "llama", output=tmp_path / "run", preview=1, system_prompt="Hi")
+    assert "<s>s:Hi\nu:What is 10 + 10?\na:\n--- answer: '20'" in printed and "0 are over the limit" in printed
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_docs_name_only_flags_that_exist():
+    helps = "".join(runs.start(name, ["--help"]).finish().output for name in ("train", "generate", "export", "check"))
+    scripts = "".join(file.read_text() for file in (ROOT / "scripts").rglob("*.*") if file.suffix in (".py", ".sh"))
+    others = (
+        "--nproc-per-node --nnodes --no-python --max-restarts --gpus --ipc --user --time --signal --partition --logdir "
+    )
+    others += "--no-deps --require-hashes --upgrade --build-arg --rm --account --rdzv-backend --rdzv-endpoint"
+    others += " --junitxml --torch-only"
+    known = set(re.findall(r"--[a-z][a-z0-9-]+", helps + scripts + others))
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", page.read_text())) - known == set(), page

@@ -1,0 +1,268 @@
+"""The memory plan: against the tensors that training really holds, against published figures, and in use."""
+
+import json
+import re
+import resource
+import shlex
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import runs
+import tiny
+from architectures import CONFIGS, PARAMETERS, write_config
+from grpo.config.resolve import resolve
+from grpo.config.schema import Settings
+from grpo.config.yaml_files import RECIPES, read_recipe
+from grpo.launch import layout_of
+from grpo.machine import Machine
+from grpo.planner import admit
+from grpo.planner.estimate import Planner
+from grpo.planner.hardware import Hardware
+from grpo.planner.plan import Choice
+from grpo.planner.search import LayoutSearch
+from grpo.planner.state import ParameterKind, state_bytes
+from grpo.planner.trainer_memory import TrainerMemory, fullest_batch
+from grpo.rollout.vllm.rules import check_engine
+from megatron_bridge.errors import UserError
+from megatron_bridge.families import architecture_of
+from megatron_bridge.families.hf_config import HfConfig
+from megatron_bridge.options import ModelOptions
+from megatron_bridge.packing.sequence import Sequence
+from megatron_bridge.source import Source
+from megatron_bridge.spec.kernels import Kernels
+from megatron_bridge.spec.layout import Layout
+from megatron_bridge.spec.memory import GIB
+from peaks import Case, batch_of, measure, planned
+from ranks import ROOT, on_ranks
+
+DENSE = architecture_of(HfConfig(CONFIGS["Qwen/Qwen3-8B"]))
+H100 = Hardware(8, 79 * GIB, Kernels(True, True, True, True))  # what an "80 GB" card reports, rounded down
+NODES = {"qwen3.5-35b-a3b": [2], "qwen2.5-32b": [2, 32], "qwen3-30b-a3b": [4]}
+
+
+QUICK = [
+    Case("llama", recompute="selective"),
+    Case("llama", muon=True),
+    Case("mistral", samples=3),
+    Case("mistral", vocab=6000),
+    Case("qwen2", length=2048, recompute="full"),
+    Case("qwen3", dtype="bfloat16"),
+    Case("qwen3_5"),
+    Case("nemotron_h", lora=8),
+    Case("qwen3", 2, tp=2, lora=8),
+    Case("qwen2", 2, pp=2),
+    Case("qwen3_moe", 2, ep=2, skew=2, recompute="full"),
+    Case("granitemoe", 2, tp=2, ep=2),
+    Case("qwen3_5_moe", 2, tp=2, ep=2, length=256),
+]
+SLOW = [
+    *(Case(family, recompute=mode, length=384) for family in tiny.FAMILIES for mode in ("none", "selective", "full")),
+    Case("llama", vocab=6000, length=64),
+    Case("nemotron_h", dtype="bfloat16", samples=3, length=100),
+    Case("granitemoe", dtype="bfloat16"),
+    Case("qwen3_moe", lora=8, recompute="selective"),
+    Case("qwen3_5", lora=16, recompute="full", length=200),
+    Case("qwen3_moe", 2, muon=True, dtype="bfloat16"),
+    Case("qwen2", 2, muon=True, length=64),
+    Case("nemotron_h", 2, tp=2, muon=True),
+    Case("qwen3", 2, tp=2, samples=4, recompute="selective"),
+    Case("mistral", 2, pp=2, recompute="full"),
+    Case("nemotron_h", 2, pp=2, lora=8, length=256),
+    Case("llama", 2, cp=2, length=2048),
+    Case("nemotron_h", 2, cp=2),
+    Case("qwen3_5", 2, cp=2, recompute="full"),
+    Case("granitemoe", 2, etp=2, recompute="selective"),
+    Case("qwen3", 4, tp=4),
+    Case("llama", 4, tp=2, pp=2, recompute="selective", length=1024),
+    Case("qwen3_moe", 4, pp=2, ep=2),
+    Case("granitemoe", 4, tp=2, ep=4, recompute="full", length=1024),
+]
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        pytest.param([c for c in cases if c.ranks == ranks], marks=marks, id=f"{name}-{ranks}")
+        for name, cases, marks in (("quick", QUICK, ()), ("slow", SLOW, pytest.mark.slow))
+        for ranks in sorted({case.ranks for case in cases})
+    ],
+)
+def test_each_ranks_parameters_are_exact_and_its_peak_is_within_a_tenth(models, cases):
+    folders = {c: models(c.family, **({"vocab_size": c.vocab} if c.vocab != tiny.VOCAB else {})) for c in cases}
+    by_rank, errors = on_ranks(cases[0].ranks, measure, folders), {}
+    for case in cases:
+        for number, stage in enumerate(planned(case, folders[case])):
+            ranks = [results[case] for results in by_rank if results[case].stage == number]
+            assert {rank.parameters for rank in ranks} == {stage.state.numel}, case
+            peak, name = max(rank.peak for rank in ranks), f"{case}, stage {number}"
+            errors[name] = stage.peak / peak - 1
+            print(
+                f"{errors[name]:+.1%} of {peak / 2**20:5.1f} MiB, {stage.state.between_steps / peak:.0%} state: {name}"
+            )
+    assert {name: error for name, error in errors.items() if abs(error) > 0.1} == {}
+
+
+@given(
+    lengths=st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(2, 30), min_size=1, max_size=4)), min_size=1),
+    tokens=st.integers(8, 200),
+    tp=st.sampled_from([1, 2]),
+)
+def test_no_micro_batch_has_more_rows_or_keys_than_planned(lengths, tokens, tp):
+    samples = [Sequence.of(np.full(p, i), np.ones(c, int)) for i, (p, group) in enumerate(lengths) for c in group]
+    real = batch_of(DENSE, samples, ModelOptions(micro_batch_tokens=tokens), Layout(tp, tp))
+    most = fullest_batch(tokens, 50, 20, 4, Layout(tp, tp))
+    assert real.rows <= most.rows and real.keys <= most.keys and real.masked <= most.masked
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_parameter_counts_are_exact(name):
+    model = architecture_of(HfConfig(CONFIGS[name]))
+    assert (
+        model.parameters
+        == TrainerMemory(model, ModelOptions(), Kernels()).states(Layout())[0].numel
+        == PARAMETERS[name]
+    )
+
+
+@pytest.mark.parametrize(("tp", "pp", "measured"), [(4, 1, 20_663_519_232), (1, 4, 24_808_996_864)])
+def test_state_is_within_3_percent_of_megatron_lms_h100_figures(tp, pp, measured):
+    """The last rank of its gpt3_7b memory tests, between steps. That model's head is an ordinary linear layer."""
+    h, width, qkv, vocab = 4096, 16384, 6144, 131072
+    layer = [
+        ParameterKind(shape, linear=True)
+        for shape in ((qkv // tp, h), (h, h // tp), (width // tp, h), (h, width // tp))
+    ]
+    layer += [
+        ParameterKind((qkv // tp,)),
+        ParameterKind((width // tp,)),
+        *[ParameterKind((h,))] * 6,
+    ]  # biases, and two LayerNorms
+    ends = [ParameterKind((vocab // tp, h), linear=True), ParameterKind((h,)), ParameterKind((h,))]
+    ends += [ParameterKind((vocab // tp, h)), ParameterKind((8192, h))] * (pp == 1)
+    state = state_bytes(Counter(layer * (32 // pp) + ends), Layout(8, tp, pp), value_bytes=2, transformer_engine=True)
+    print(f"{state.between_steps / measured - 1:+.1%} at TP {tp}, PP {pp}")
+    assert state.between_steps == pytest.approx(measured, rel=0.03)
+
+
+def planner_of(recipe, hardware=H100, **changes):
+    settings = Settings.of(read_recipe(recipe) | changes)
+    model = architecture_of(HfConfig(CONFIGS[settings.model.model]))
+    return Planner(resolve(settings, model, hardware.kernels.device), model, hardware)
+
+
+def admitted(recipe, ranks, hardware=H100, **changes):
+    """Through the checks of a real launch."""
+    planner = planner_of(recipe, hardware, **changes)
+    config = planner.config
+    machine = Machine(ranks=ranks, ranks_per_node=min(ranks, 8), gpus=8)
+    layout = layout_of(config.settings, planner.model, machine)
+    check_engine(config, planner.model, machine)
+    return admit.admitted(planner, Choice(layout, config.model.recompute, config.engine.tp))
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.keys() - {"demo"}))
+def test_every_recipe_works_for_its_model_and_fits(recipe):
+    for ranks in [1] if recipe == "qwen3-0.6b" else [8 * nodes for nodes in NODES.get(recipe, [1])]:
+        plan = admitted(recipe, ranks)
+        assert plan.fits and plan.cached_sequences >= 32
+
+
+def test_qwen3_5_fits_16_gpus_at_tp_1_only_with_a_divided_engine():
+    assert admitted("qwen3.5-35b-a3b", 16, tp=1, rollout_tp=2).fits
+    with pytest.raises(UserError, match=r"(?s)swap phase needs .* raise --rollout-tp.* --no-memory-check"):
+        admitted("qwen3.5-35b-a3b", 16, tp=1)
+    assert not admitted("qwen3.5-35b-a3b", 16, tp=1, memory_check=False).fits
+
+
+def test_qwen2_5_32b_needs_two_nodes_and_their_host_memory():
+    assert {
+        plan.nodes for plan in LayoutSearch(planner_of("qwen2.5-32b"), {}).best_for_fewest_nodes() if plan.fits
+    } == {2}
+    with pytest.raises(UserError, match="of host memory"):
+        admitted("qwen2.5-32b", 16, Hardware(8, H100.memory, H100.kernels, 256 * GIB))
+
+
+def test_micro_batches_and_the_cache_shrink_with_the_device():
+    large, small = (admitted("qwen3-0.6b", 1, Hardware(1, size * GIB, H100.kernels)) for size in (79, 22))
+    assert small.fits and small.micro_batch_tokens < large.micro_batch_tokens and small.cache_bytes < large.cache_bytes
+    assert admitted("qwen3-0.6b", 1, micro_batch_tokens=3000).micro_batch_tokens == 3000
+    both = admitted("qwen3-0.6b", 1, offload=False)
+    assert both.fits and "cache" in both.phases["train"] and "cache" not in large.phases["train"]
+
+
+def test_sixteen_cpu_ranks_of_a_tiny_model_fit_24_gib(models):
+    model = Source.open(str(models("qwen3_5_moe"))).architecture
+    planner = Planner(resolve(Settings(), model, "cpu"), model, Hardware(16, 23 * GIB // 16, Kernels()))
+    plan = planner.plan(Choice(Layout(16, tp=2, ep=8), "none", 1))
+    assert plan.fits and plan.micro_batch_tokens == 768 and plan.cache_bytes < GIB // 8
+
+
+def plan_command(folder, name, *flags):
+    """With the three large libraries barred."""
+    program = "import sys; sys.modules.update(torch=None, megatron=None, vllm=None); sys.argv[0] = 'train.py'\n"
+    program += "from grpo.cli.train import main; main()"
+    command = [sys.executable, "-c", program, "--plan", "--model", write_config(folder, name), *flags]
+    return subprocess.run([*map(str, command)], capture_output=True, text=True, cwd=ROOT, timeout=300)
+
+
+def test_a_search_answers_in_json_within_ten_seconds(tmp_path):
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    result = plan_command(tmp_path, "Qwen/Qwen3.5-35B-A3B", "--json", "--max-total-tokens", 4096, "--tp", 2)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    assert after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime < 10
+    plan = json.loads(result.stdout)
+    assert plan["parameters"] == PARAMETERS["Qwen/Qwen3.5-35B-A3B"] and plan["fits"] and plan["nodes"] == 2
+    assert plan["layout"]["tp"] == 2 and plan["layout"].keys() >= {"pp", "cp", "ep", "dp"}
+    assert list(plan["phases"]) == ["generate", "swap", "train", "save"]
+    assert plan["peak_gib"] == max(plan["phases"].values()) / GIB < 80
+    assert plan["disk"]["checkpoint"] == 12 * plan["parameters"]
+    words = shlex.split(plan["layouts"][0]["command"])
+    assert words.count("--tp") == 1 and "--max-total-tokens" in words and not {"--plan", "--json"} & set(words)
+
+
+def test_when_nothing_fits_the_table_is_followed_by_what_would(tmp_path):
+    printed = plan_command(tmp_path, "Qwen/Qwen2.5-32B", "--nodes", 1, "--max-total-tokens", 16384).stdout
+    assert re.search(r"optimizer .* █", printed) and "Host memory a node" in printed
+    assert re.search(r"Nothing fits.*optimizer", printed) and re.search(r"would fit: .*--nodes 2", printed)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--tp 3", "must divide"), ("--nodes 0", "above 0"), ("--nodes 1 --tp 8 --pp 2", "a multiple of 16 GPUs")],
+)
+def test_a_mistake_in_a_plans_flags_is_explained(tmp_path, flags, message):
+    result = plan_command(tmp_path, "Qwen/Qwen3-8B", *flags.split())
+    assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr
+
+
+def small_host():
+    from grpo.planner import hardware
+
+    hardware.host_memory = lambda: GIB // 2
+
+
+def exhausted():
+    from megatron_bridge.trainer import Trainer
+
+    Trainer.forward_backward = lambda *_: torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def test_a_run_that_cannot_fit_is_refused_unless_the_user_insists(models, tmp_path):
+    settings = dict(model=models("llama"), rollouts=runs.write_replay(tmp_path / "saved", 1), output=tmp_path / "run")
+    assert "can't fit in memory" in runs.refused(runs.start_training(before=small_host, **settings))
+    assert not settings["output"].exists()
+    printed = runs.succeeded(runs.start_training(before=small_host, memory_check=False, **settings))
+    assert len(re.findall(r"peak memory +[\d.]+ GiB a rank measured, [\d.]+ planned", printed)) == 1
+
+
+def test_running_out_of_memory_names_the_phase_and_the_setting(models, tmp_path):
+    settings = dict(model=models("llama"), rollouts=runs.write_replay(tmp_path / "saved", 1), output=tmp_path / "run")
+    printed = runs.refused(runs.start_training(before=exhausted, **settings))
+    assert "Out of memory in the train phase" in printed and "--micro-batch-tokens 256" in printed

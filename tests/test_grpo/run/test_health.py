@@ -1,0 +1,34 @@
+"""Warnings."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from grpo.run.monitor.health import Health
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "warning"),
+    [
+        ("train/reward", [0.8] * 20 + [0.1] * 10, "train/reward has collapsed"),
+        ("train/entropy", [1.0] * 20 + [0.01] * 10, "train/entropy has collapsed"),
+        ("memory/host_gib", [5 + 0.01 * i for i in range(80)], "growing steadily"),
+        ("memory/host_gib", [5.0] * 45 + [6.0] * 45, None),
+        ("memory/host_gib", [5 + 0.01 * min(i, 40) for i in range(90)], None),
+        ("train/reward", [0.02 * i for i in range(50)], None),
+    ],
+)
+def test_health_warnings(name, values, warning, caplog):
+    health = Health(1.05)
+    for step, value in enumerate(values, 1):
+        health.check(step, {name: value})
+    assert warning in caplog.text if warning else not caplog.text
+
+
+def test_memory_left_after_sleep_is_watched(caplog):
+    from grpo.training.colocation import Colocation
+
+    colocation = SimpleNamespace(left_after_sleep=[], world=SimpleNamespace(all_gather=lambda value: [0, value]))
+    for left in (2, 4, 4.5, 4, 12, 12):
+        Colocation._watch_growth(colocation, left)
+    assert caplog.messages == ["Device memory left after the engine sleeps has grown from 4.0 to 12.0 GiB."]

@@ -1,0 +1,43 @@
+"""What each kind of layer keeps for backward."""
+
+import numpy as np
+import pytest
+
+from memory import LiveTensors
+from ranks import on_ranks
+
+TOKENS, HIDDEN = 96, 64
+KINDS = {"nemotron_h": "M-*M", "qwen3_5_moe": "GE*EGE"}
+
+
+def kept_by_layer(folders):
+    """The bytes that come alive in each layer's forward pass, and are still there when the next one starts."""
+    import on_rank
+
+    results = {}
+    for family, folder in folders.items():
+        for mode in ("none", "selective", "full"):
+            trainer = on_rank.trainer(folder, recompute=mode)
+            live, marks, decoder = LiveTensors(), [], trainer.model.module.decoder
+            for module in [*decoder.layers, decoder.final_norm]:
+                module.register_forward_pre_hook(lambda *_, marks=marks, live=live: marks.append(live.now))
+            with live:
+                for _ in range(2):  # the MoE dispatcher keeps its latest routing, so only a second pass shows no more
+                    marks.clear()
+                    on_rank.backward(trainer, [on_rank.sequence(TOKENS - 7, 8)])
+            results[family, mode] = np.diff(marks[: len(decoder.layers) + 1])
+    return results
+
+
+@pytest.fixture(scope="module")
+def kept(models):
+    return on_ranks(1, kept_by_layer, {family: models(family) for family in KINDS})[0]
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_full_recomputation_keeps_only_each_layers_input(kept, family, record_property):
+    one_input = TOKENS * HIDDEN * 4
+    record_property("inputs", {mode: (kept[family, mode] / one_input).round(2).tolist() for _, mode in kept})
+    assert kept[family, "full"].tolist() == [one_input] * len(KINDS[family])
+    assert (kept[family, "selective"] < kept[family, "none"]).all()
+    assert (kept[family, "none"] > 3 * one_input).all()

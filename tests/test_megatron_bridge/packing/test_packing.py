@@ -1,0 +1,119 @@
+"""Properties of the packer."""
+
+from dataclasses import replace
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_bridge.packing.micro_batch import pack
+from megatron_bridge.packing.schedule import schedule
+from megatron_bridge.packing.sequence import Sequence
+
+shapes = st.lists(
+    st.tuples(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=5)), min_size=1, max_size=6
+)
+
+
+def sequences_of(groups, alphabet=10_000):
+    """By id. 0 is left for padding. With a small alphabet, completions begin alike."""
+    rng = np.random.default_rng(0)
+    sequences = []
+    for prompt_tokens, lengths in groups:
+        prompt = rng.integers(1, 10_000, prompt_tokens)
+        sequences += [Sequence.of(prompt, 1 + rng.integers(alphabet, size=length)) for length in lengths]
+    return dict(enumerate(sequences))
+
+
+def each_alone(sequences):
+    return [{sequence_id: sequence.shape} for sequence_id, sequence in sequences.items()]
+
+
+def masked(sequences, share):
+    """With a loss input that says which token of which sequence it belongs to."""
+    rng = np.random.default_rng(1)
+    result = {}
+    for sequence_id, sequence in sequences.items():
+        mask = sequence.loss_mask & (rng.random(len(sequence.loss_mask)) >= share)
+        inputs = dict(sequence=np.full(mask.sum(), sequence_id), position=np.flatnonzero(mask))
+        result[sequence_id] = replace(sequence, loss_mask=mask, loss_inputs=inputs)
+    return result
+
+
+def pasts_of_rows(part, joined_tokens):
+    """What each row attends to, under a causal mask that is aligned bottom-right."""
+    keys = joined_tokens if part.key_rows is None else joined_tokens[part.key_rows]
+    pasts = []
+    for of_span, queries in zip(np.split(keys, np.cumsum(part.span_keys)[:-1]), part.span_queries, strict=True):
+        pasts += [of_span[: len(of_span) - queries + row + 1].tolist() for row in range(queries)]
+    return pasts
+
+
+@given(
+    groups=shapes,
+    alphabet=st.sampled_from([1, 2, 10_000]),
+    masked_share=st.sampled_from([0, 0.5, 0.95]),
+    ranks=st.integers(1, 5),
+    budget=st.integers(1, 100),
+    share=st.booleans(),
+    tp=st.sampled_from([1, 2, 3]),
+    cp=st.sampled_from([1, 2, 4]),
+)
+def test_each_loss_token_is_predicted_once_from_exactly_its_past(
+    groups, alphabet, masked_share, ranks, budget, share, tp, cp
+):
+    share = share and cp == 1
+    plan = schedule(each_alone(sequences_of(groups, alphabet)), ranks, budget, share)
+    sequences = masked(sequences_of(groups, alphabet), masked_share)
+    assert len({len(micro_batches) for micro_batches in plan}) == 1 and len(plan) == ranks
+    seen = {}
+    for segments in (segments for micro_batches in plan for segments in micro_batches):
+        assert sum(s.rows for s in segments) <= budget or [len(s.sequence_ids) for s in segments] == [1]
+        parts = [pack(sequences, segments, share_prefixes=share, row_multiple=tp, cp_rank=r, cp=cp) for r in range(cp)]
+        assert len({len(part.tokens) for part in parts}) == 1 and len(parts[0].tokens) % tp == 0 < len(parts[0].tokens)
+        assert parts[0].real_rows <= sum(segment.rows for segment in segments)
+        for part in parts:
+            pasts = pasts_of_rows(part, np.concatenate([part.tokens for part in parts]))
+            for loss_token, score in zip(part.own_loss_tokens, part.score_of_loss_token, strict=True):
+                place = part.loss_inputs["sequence"][loss_token], part.loss_inputs["position"][loss_token]
+                row = part.scored_rows[score]
+                assert place not in seen
+                assert pasts[row][-1] == part.tokens[row] and part.positions[row] == len(pasts[row]) - 1
+                seen[place] = [*pasts[row], part.targets[score]]
+    expected = {}
+    for sequence_id, sequence in sequences.items():
+        for position in np.flatnonzero(sequence.loss_mask):
+            expected[sequence_id, position] = sequence.token_ids[: position + 1].tolist()
+    assert seen == expected
+
+
+def test_ranks_get_like_numbers_of_tokens():
+    rng = np.random.default_rng(0)
+    sequences = sequences_of([(50, rng.integers(1, 2000, 8)) for _ in range(32)])
+    plan = schedule(each_alone(sequences), 8, 4096, True)
+    loads = [sum(segment.rows for segments in of_rank for segment in segments) for of_rank in plan]
+    assert max(loads) < 1.05 * np.mean(loads)
+
+
+def test_a_bundle_stays_in_one_micro_batch_whatever_the_budget():
+    sequences = sequences_of([(5, [10] * 3), (7, [10] * 3)])
+    bundles = [{sequence_id: sequences[sequence_id].shape for sequence_id in ids} for ids in ((0, 3), (1,), (2, 4, 5))]
+    (micro_batches,) = schedule(bundles, 1, 16, True)
+    together = [sorted(i for segment in segments for i in segment.sequence_ids) for segments in micro_batches]
+    assert sorted(together) == [[0, 3], [1], [2, 4, 5]]
+
+
+def packed_rows(sequences):
+    ((segments,),) = schedule(each_alone(sequences), 1, 1024, True)
+    return len(pack(sequences, segments, share_prefixes=True).tokens)
+
+
+def test_a_shared_prompt_is_packed_once():
+    assert packed_rows(sequences_of([(500, [10] * 8)])) == 500 + 8 * 9
+
+
+@given(st.lists(st.integers(1, 8), min_size=1, max_size=12))
+def test_a_shared_beginning_is_packed_once(lengths):
+    sequences = sequences_of([(3, lengths)], alphabet=2)
+    beginnings = {tuple(s.token_ids[:n]) for s in sequences.values() for n in range(1, len(s.token_ids))}
+    assert packed_rows(sequences) == len(beginnings)
