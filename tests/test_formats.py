@@ -1,13 +1,22 @@
-"""What users stored with a release opens whole. See formats/README.md."""
+"""What users stored with a release opens whole, and what they wrote against it works. See formats/README.md."""
 
+import inspect
+import json
+import pkgutil
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 import runs
+from grpo.config.schema import Settings
+from grpo.config.yaml_files import RECIPES
+from megatron_bridge.checkpoint.manifest import Manifest
+from ranks import ROOT
 
 KEPT = Path(__file__).parent / "formats"
+RELEASES = pytest.mark.parametrize("release", sorted(KEPT.glob("release_*")), ids=lambda path: path.name)
 
 
 @pytest.mark.parametrize("kept", sorted(KEPT.glob("format_*")), ids=lambda path: path.name)
@@ -21,3 +30,61 @@ def test_every_released_format_resumes(kept, tmp_path):
     assert "Resuming after step 1" in runs.succeeded(runs.start("train", argv))
     assert runs.update_error(run, kept / "after_step_2", kept / "model") < 1e-3
     assert [line["step"] for line in runs.metrics(run)] == [1, 2]
+
+
+def moved(release, folder):
+    """A copy in which the stored paths lead to `folder`."""
+    shutil.copytree(release, folder)
+    config = folder / "run" / "config.yaml"
+    config.write_text(config.read_text().replace("/example", str(folder)))
+    for checkpoint in folder.glob("run/checkpoints/*"):
+        manifest = Manifest.read(checkpoint)
+        info = json.loads(json.dumps(manifest.info).replace("/example", str(folder)))
+        Manifest(manifest.files, info).write(checkpoint)
+    return folder / "run"
+
+
+def assert_has_all_of(ours, theirs):
+    """Later versions may add fields."""
+    for our_line, their_line in zip(ours, theirs, strict=True):
+        assert their_line.keys() <= our_line.keys()
+        for key, value in their_line.items():
+            if isinstance(value, str):
+                assert our_line[key] == value
+            elif not key.startswith(runs.UNREPEATABLE):
+                assert our_line[key] == pytest.approx(value, rel=1e-3, abs=1e-5), key
+
+
+@RELEASES
+def test_a_stopped_run_goes_on_as_the_release_would_have(release, tmp_path, record_property):
+    run, undisturbed = moved(release, tmp_path / "moved"), release / "undisturbed"
+    assert (run / "status").read_text().startswith("stopped")
+    printed = runs.succeeded(runs.start("train", ["--output", run], ranks=2))
+    assert "Resuming after step 2" in printed and "From step" not in printed
+
+    error = runs.update_error(run, undisturbed, release / "model")
+    record_property("update_error", error)
+    assert error < 1e-3
+    assert_has_all_of(runs.metrics(run), runs.metrics(undisturbed))
+    files = sorted(undisturbed.glob("*/step_*.jsonl"))
+    assert [file.parent.name for file in files] == ["eval"] * 3 + ["rollouts"] * 4
+    for file in files:
+        assert_has_all_of(runs.lines(run / file.relative_to(undisturbed)), runs.lines(file))
+
+
+def bare_signature(function):
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(parameters))
+
+
+@RELEASES
+def test_all_that_a_release_offered_is_there(release):
+    surface = json.loads((release / "surface.json").read_text())
+    for command, flags in surface["flags"].items():
+        offered = re.findall(r"--[a-z][a-z0-9-]+", runs.start(command, ["--help"]).finish().output)
+        assert set(flags.split()) <= set(offered)
+    defaults = Settings().flat()
+    assert {key: defaults[key] for key in surface["defaults"]} == surface["defaults"]
+    assert set(surface["recipes"]) <= RECIPES.keys()
+    assert set(surface["make_targets"]) <= set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M))
+    assert {name: bare_signature(pkgutil.resolve_name(name)) for name in surface["functions"]} == surface["functions"]
