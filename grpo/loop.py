@@ -82,15 +82,15 @@ class TrainingLoop:
         with self.timer("train"):
             training_metrics = self.update_policy(batches, learning_rate(config.schedule, step))
         if self.progress.is_checkpoint_due(step):
-            with self.timer("save"):
+            with self.timer("save"):  # now, while the trainer has the device; `run` writes it after the evaluation
                 self.checkpoints.copy_to_host()
-        self.colocation.sync_weights_to_engine()
+        self.colocation.sync_weights_to_engine()  # which gets the device back too
 
         self.progress.advance(step, training_metrics, self.trainer.optimizer.updates, self.generator.data_position)
         self.logger.log_step(self.progress.state, self.generator.report, training_metrics, episodes, rollouts)
 
     def update_policy(self, batches: list[Batch], lr: float) -> dict[str, float]:
-        # The ratio compares with the weights from before the first update, which for the first batch are its own.
+        # PPO's ratio needs the log-probs from before any update. The first batch gets those in its own pass.
         for batch in batches[1:]:
             batch.add_loss_input("old_logprobs", self.trainer.model.logprobs(batch))
         if self.reference is not None:

@@ -1,7 +1,7 @@
 """The policy loss of one micro-batch:
 
     token loss = importance weight x surrogate(ratio, advantage) + kl_coef x KL - entropy_coef x entropy
-    loss       = the sum over tokens of  weight x token loss
+    loss       = the sum over tokens of  aggregation weight x token loss
 
 Every tensor is [loss tokens]. Prompts and masked tokens are not among them. There are four kinds of log-prob:
 
@@ -32,7 +32,7 @@ class LossInputs:
     """What was packed with the tokens."""
 
     advantages: Tensor
-    weights: Tensor  # 1 / the denominator of --aggregation, which counts the whole update on all ranks
+    aggregation_weights: Tensor  # 1 / the denominator of --aggregation, which counts the whole update on all ranks
     episodes: Tensor  # a number that tells the token's episode from the others
     engine_logprobs: Tensor
     has_engine_logprobs: Tensor  # a replayed record may lack them
@@ -43,7 +43,7 @@ class LossInputs:
 def policy_loss(
     config: LossConfig, output: "TokenLogprobs", packed_inputs: dict[str, Tensor]
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The micro-batch's share of the loss, and metrics that are summed over its tokens."""
+    """The micro-batch's share of the loss, and metrics. All but "loss" are later divided by "tokens"."""
     inputs = LossInputs(**packed_inputs)
     trainer_logprobs = output.logprobs
     old_logprobs = trainer_logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
@@ -58,16 +58,16 @@ def policy_loss(
         losses = losses + config.kl_coef * metrics["kl"]
     if config.entropy_coef:
         losses = losses - config.entropy_coef * output.entropy
-    loss = (inputs.weights * losses).sum()
+    loss = (inputs.aggregation_weights * losses).sum()
 
-    mismatch = mismatch.double()
+    mismatch = mismatch.double()  # 0 for a token without the engine's log-prob, which so counts as agreeing
     metrics |= {
         "loss": loss,
         "tokens": torch.tensor(len(losses)),
         "entropy": output.entropy,
-        "token_mult_prob_error": mismatch.abs().exp(),
-        "gen_kl_error": mismatch.expm1() - mismatch,
-        "clipped": (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high),
+        "token_mult_prob_error": mismatch.abs().exp(),  # 1 where trainer and engine agree
+        "gen_kl_error": mismatch.expm1() - mismatch,  # the k3 estimate of KL(engine || old)
+        "clipped": (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high),  # whatever the advantage
     }
     return loss, {name: values.detach().sum() for name, values in metrics.items()}
 
@@ -95,13 +95,13 @@ def importance_weights(config: LossConfig, mismatch: Tensor, episodes: Tensor) -
     """These correct for having sampled from the engine, whose probabilities differ a little from the trainer's."""
     if config.correction == "none":
         return torch.ones_like(mismatch)
-    if config.correction_level == "sequence":
+    if config.correction_level == "sequence":  # one weight for the whole episode
         mismatch = episode_sums(mismatch, episodes)
     weights = mismatch.exp()
     bounded = weights.clamp(config.correction_min, config.correction_max)
     if config.correction == "truncate":
         return bounded
-    return torch.where(bounded == weights, weights, 0)
+    return torch.where(bounded == weights, weights, 0)  # "mask"
 
 
 def kl_estimate(estimator: str, log_ratio: Tensor) -> Tensor:
@@ -110,11 +110,15 @@ def kl_estimate(estimator: str, log_ratio: Tensor) -> Tensor:
         return log_ratio
     if estimator == "k2":
         return log_ratio.square() / 2
-    return (-log_ratio).clamp(max=MAX_LOG_RATIO).expm1() + log_ratio
+    return (-log_ratio).clamp(max=MAX_LOG_RATIO).expm1() + log_ratio  # k3
 
 
 def episode_sums(values: Tensor, episodes: Tensor) -> Tensor:
-    """For each token, the sum over its episode. When the loss needs this, all of an episode is in one micro-batch."""
+    """For each token, the sum over its episode.
+
+    All of it is here: `plan_batches` keeps an episode in one micro-batch for the losses that need this, and under
+    context parallelism every rank is given all of a micro-batch's log-probs.
+    """
     distinct, episode_of_token = episodes.unique(return_inverse=True)
     # In float64, so that the order in which a GPU adds does not show.
     sums = values.new_zeros(len(distinct), dtype=torch.float64).index_add(0, episode_of_token, values.double())

@@ -65,7 +65,7 @@ def to_sequence(rollout: Rollout, planned: PlannedRollout, replays_routes: bool)
         routed_experts=rollout.routed_experts if replays_routes else None,
         loss_inputs={
             "advantages": np.full(loss_tokens, planned.advantage, np.float32),
-            "weights": np.full(loss_tokens, planned.token_weight, np.float32),
+            "aggregation_weights": np.full(loss_tokens, planned.token_weight, np.float32),
             "episodes": np.full(loss_tokens, planned.episode, np.int32),
             "engine_logprobs": engine_logprobs,
             "has_engine_logprobs": np.full(loss_tokens, rollout.engine_logprobs is not None),
