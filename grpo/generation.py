@@ -39,7 +39,7 @@ def run_generation(launch: GenerationLaunch, process: Process, keeps_records: bo
         rewards = closing.enter_context(contextlib.closing(RewardPool(launch.task.rewards)))
         engine = _build_engine(launch, world, prompts_at_once)
         if process.goes_on:
-            closing.callback(engine.close)
+            closing.enter_context(engine)
         sampler = Sampler(world, engine, launch.task.tokenizer, rewards, should_stop=lambda: False)
         stream = None
         if launch.file and world.rank == 0:

@@ -127,7 +127,7 @@ def _build_loop(
         rewards = closing.enter_context(contextlib.closing(RewardPool(task.rewards)))
         engine = build_engine(launch, task, world)
         if process.goes_on:
-            closing.callback(engine.close)
+            closing.enter_context(engine)
         sampler = Sampler(world, engine, task.tokenizer, rewards, stop.is_requested)
         loader = DataLoader(task.train, config.generation.training.seed, state.position)
         generator = SamplingGenerator(

@@ -38,6 +38,9 @@ class Trainer:
                 vars(parameter)["allreduce"] = False
         self.ddp = _wrap_in_ddp(model)
         self.optimizer = Optimizer(model, self.ddp, options)
+        # Found now, since a tensor can't be looked at while it is offloaded.
+        all_tensors = self.parameter_tensors() + self.gradient_tensors() + self.optimizer_tensors()
+        self._all_memory = Offloader(all_tensors, keep_values=False)
 
     def forward_backward(self, batch: Batch, loss: Loss) -> dict[str, float]:
         """Set the gradient to that of the loss. Returns the sums of the loss's metrics."""
@@ -100,8 +103,7 @@ class Trainer:
 
     def free_memory(self) -> None:
         """At once, whoever still refers to this trainer. It can't be used afterwards."""
-        tensors = self.parameter_tensors() + self.gradient_tensors() + self.optimizer_tensors()
-        Offloader(tensors, keep_values=False).offload()
+        self._all_memory.offload()
 
 
 def _wrap_in_ddp(model: Model) -> DistributedDataParallel:

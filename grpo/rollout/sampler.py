@@ -21,6 +21,7 @@ from megatron_bridge.parallel.world import World
 log = logging.getLogger(__name__)
 
 STOP_POLL_SECONDS = 0.2
+LONGEST_REPEATED_ANSWER = 1000  # characters; a longer one, such as a test suite, is in its group's first record only
 
 
 class RewardsFailedError(UserError):
@@ -126,6 +127,8 @@ class Sampler:
     def _rollouts_of(self, group: _OwnedGroup) -> Iterator[Rollout]:
         columns = group.prompt.row.columns
         data_source = columns.get("data_source")
+        answer = columns.get("answer")
+        is_short = len(str(answer)) <= LONGEST_REPEATED_ANSWER
         for sample, text, score in zip(group.samples, group.texts, group.scores.result(), strict=True):
             completion = group.completions[sample]
             yield Rollout(
@@ -143,6 +146,6 @@ class Sampler:
                 prompt=group.prompt.text,
                 completion=text,
                 row=group.prompt.row_number,
-                answer=columns.get("answer"),
+                answer=answer if sample == 0 or is_short else None,
                 data_source=None if data_source is None else str(data_source),
             )

@@ -56,6 +56,21 @@ def test_data_sets_and_named_evaluations(models, tmp_path):
     assert "was a Python object" in runs.refused(runs.start("train", ["--output", tmp_path]))
 
 
+def interrupt_and_go_on(model, folder):
+    """The interrupt comes while the trainer is offloaded."""
+    from unittest import mock
+
+    settings = runs.SMALL | dict(model=model, steps=1, output=folder, offload=True)
+    interrupting = mock.patch("grpo.rollout.sampler.Sampler.sample", side_effect=KeyboardInterrupt)
+    with interrupting, pytest.raises(KeyboardInterrupt):
+        grpo.train(**settings)
+    return grpo.train(**settings).step
+
+
+def test_an_interrupt_reaches_the_script_as_it_is(models, tmp_path):
+    assert on_ranks(1, interrupt_and_go_on, models("llama"), tmp_path) == [1]
+
+
 def holding_a_lock():
     lock = threading.Lock()
     return lambda completions: [lock.locked()] * len(completions)

@@ -5,10 +5,13 @@ request's owner only queues it. At fixed steps the peers exchange their queues, 
 Only the owner gets the completion.
 """
 
+import gc
 import itertools
+import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from types import TracebackType
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -17,6 +20,7 @@ from torch import Tensor
 
 from grpo.rollout.vllm.engine_options import EngineOptions
 from grpo.rollout.vllm.startup import never_sample_from, shut_down_vllm, start_vllm
+from megatron_bridge.errors import UserError
 from megatron_bridge.packing.sequence import Ids
 from megatron_bridge.parallel.world import World, all_gather_over
 from megatron_bridge.source import Source
@@ -203,10 +207,24 @@ class Engine:
             weights += [weight for weight in layer.parameters(recurse=False) if weight.nbytes < HEAP_BYTES]
         return weights
 
-    def close(self) -> None:
-        """Free all that it holds, so that this process can build another. The device must have room for it."""
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        """Free all that it holds, so that this process can build another."""
+        if self.options.tp > 1 and not isinstance(error, UserError | None):
+            return  # its peers may not know of the error, and it would wait for them
+        if isinstance(error, torch.OutOfMemoryError):
+            traceback.clear_frames(trace)  # they hold what took the room
+        _release_memory()
         if self.llm.llm_engine.is_sleeping():
             self.llm.wake_up()
-        llm = self.llm
-        del self.llm, self.model, self.runner, self.route_recorder
-        shut_down_vllm(llm)
+        del self.model, self.runner, self.route_recorder
+        shut_down_vllm(self.llm)
+        del self.llm
+        _release_memory()
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -2,6 +2,7 @@
 
 import os
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -49,13 +50,13 @@ def start_vllm(source: Source, options: EngineOptions, cuda: bool) -> Any:
 
 
 def shut_down_vllm(llm: Any) -> None:
-    """As vLLM's own shutdown, but for the default process group, which is ours. The engine must be awake."""
-    from vllm.distributed import destroy_model_parallel
+    """vLLM's own shutdown, but for the default process group, which is ours. The engine must be awake."""
+    from vllm.platforms import current_platform
 
-    core = llm.llm_engine.engine_core.engine_core
-    core.model_executor.shutdown()
-    core.scheduler.shutdown()
-    destroy_model_parallel()
+    llm.llm_engine._finalizer()  # removes the hooks by which a compiled model would outlive the engine
+    with mock.patch("vllm.distributed.parallel_state.destroy_distributed_environment"):
+        llm.llm_engine.engine_core.engine_core.shutdown()
+    type(current_platform)._global_graph_pool = None  # once its CUDA graphs are gone, it can't take new ones
 
 
 def never_sample_from(model: torch.nn.Module, first_id: int) -> None:

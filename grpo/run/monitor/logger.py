@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Iterator
 
@@ -11,11 +12,13 @@ from grpo.rollout.statistics import episode_metrics
 from grpo.run.folder import RunFolder
 from grpo.run.monitor.console import Console
 from grpo.run.monitor.health import Health
-from grpo.run.monitor.metrics import MetricsWriter
+from grpo.run.monitor.metrics import MetricsWriter, as_markdown
 from grpo.run.monitor.peak_flops import peak_flops
 from grpo.run.monitor.phases import PhaseTimer
 from grpo.run.monitor.profile import Profile
 from grpo.types import Episode, Rollout, TrainState
+
+SHOWN_COMPLETIONS = 4  # that TensorBoard gets of a step
 
 
 class RunLogger:
@@ -60,8 +63,10 @@ class RunLogger:
         metrics["speed/tokens_per_second_per_device"] = tokens_per_second / self.world.size
         metrics["speed/mfu"] = metrics["train/flops"] / (metrics["time/train"] * self.world.size * self.peak_flops)
 
+        shown = {episode.pieces[0].key for episode in episodes[:: math.ceil(len(episodes) / SHOWN_COMPLETIONS)]}
+        texts = self.world.all_gather_lists([as_markdown(rollout) for rollout in own_rollouts if rollout.key in shown])
         if self.writer:
-            self.writer.append(state.step, metrics, own_rollouts)
+            self.writer.append(state.step, metrics, texts)
         self.console.show_step(state.step, metrics)
         self.health.check(state.step, metrics)
 

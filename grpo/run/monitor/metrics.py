@@ -15,8 +15,6 @@ from grpo.types import Rollout
 from megatron_bridge.atomic import replace_text, sync
 from megatron_bridge.errors import UserError
 
-SHOWN_COMPLETIONS = 4  # that TensorBoard gets of a step
-
 
 class MetricsWriter:
     def __init__(self, folder: RunFolder, step: int, settings: Settings) -> None:
@@ -29,13 +27,11 @@ class MetricsWriter:
         self.board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=first_forgotten)
         self.wandb = _start_wandb(folder.path, settings) if settings.run.wandb_project else None
 
-    def append(self, step: int, metrics: Mapping[str, float], rollouts: list[Rollout]) -> None:
+    def append(self, step: int, metrics: Mapping[str, float], completions: list[str]) -> None:
         with self.file.open("a") as stream:
             stream.write(json.dumps(_line(step, metrics)) + "\n")
         sync(self.file)  # a checkpoint of this step may follow at once
-        if rollouts:
-            shown = rollouts[:: math.ceil(len(rollouts) / SHOWN_COMPLETIONS)]
-            self.board.add_text("completions", "\n\n".join(map(_as_markdown, shown)), step)
+        self.board.add_text("completions", "\n\n".join(completions), step)
         self._send(step, metrics)
 
     def add_to_step(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -64,7 +60,7 @@ def _line(step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
     return {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
-def _as_markdown(rollout: Rollout) -> str:
+def as_markdown(rollout: Rollout) -> str:
     """Indented, so that the model's text stays text."""
     return f"Reward {rollout.reward}\n\n" + textwrap.indent(rollout.prompt + rollout.completion, "    ")
 
