@@ -5,9 +5,11 @@ import logging
 import time
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
+from grpo.config.parts import Config
 from grpo.data.loader import DataLoader
-from grpo.launch import Task, TrainingLaunch
+from grpo.launch import TrainingLaunch
 from grpo.loop import TrainingLoop
 from grpo.planner.admit import explaining_out_of_memory
 from grpo.rewards.pool import RewardPool
@@ -22,14 +24,17 @@ from grpo.run.monitor.phases import PhaseTimer
 from grpo.run.monitor.summary import log_summary
 from grpo.run.process import Process
 from grpo.run.progress import RunProgress
-from grpo.run.resume import claim_folder, find_checkpoint, resume_state
+from grpo.run.restart import go_on_after
+from grpo.run.resume import FoundCheckpoint, claim_folder, find_checkpoint, resume_state
 from grpo.run.rollout_store import RolloutStore
 from grpo.run.stop import StopRequest
+from grpo.task import Task
 from grpo.training.build import build_trainer
 from grpo.training.colocation import Colocation
 from grpo.training.reference import Reference
 from grpo.training.warmup import warm_up
 from grpo.types import StoppedError
+from megatron_bridge.checkpoint.load import CheckpointReader
 from megatron_bridge.errors import counted
 from megatron_bridge.parallel.world import World
 
@@ -58,7 +63,7 @@ def run_training(launch: TrainingLaunch, process: Process) -> tuple[RunFolder, i
             with timer("export"):
                 loop.store.wait()
                 loop.checkpoints.wait()
-                loop.trainer.export(folder.hf)
+                loop.trainer.export(folder.hf, loop.progress.state.step)
             status = "finished"
         except StoppedError:
             status = f"stopped by {next(filter(None, world.all_gather(stop.reason)))}"
@@ -117,7 +122,9 @@ def _build_loop(
     config = launch.config
     world = timer.world
     checkpoint = find_checkpoint(folder, config.settings.run.resume_from, world, launch.identity)
-    state, changes = resume_state(checkpoint, config.settings)
+    task = launch.rollouts_from if isinstance(launch.rollouts_from, Task) else None
+    digests = task.digests if task else {}
+    state, changes = resume_state(checkpoint, config.settings, digests)
 
     # The engine comes first and goes to sleep, so that it and the trainer are never on the device together.
     engine = None
@@ -139,11 +146,13 @@ def _build_loop(
     reference = None
     if config.loss.kl_coef:
         reference = Reference(launch.source, world, launch.layout, config.model)
-    trainer = build_trainer(config, launch.source, world, launch.layout)
+    trainer = build_trainer(_keeping_trained_routers(launch, checkpoint), launch.source, world, launch.layout)
     if process.goes_on:
         closing.callback(trainer.free_memory)
     store = closing.enter_context(contextlib.closing(RolloutStore(folder, config.run.keep_rollouts, world)))
-    info = {"identity": launch.identity, "settings": config.settings.flat()}
+    info: dict[str, Any] = {"identity": launch.identity, "settings": config.settings.flat(), "digests": digests}
+    if task:
+        info["held_out"] = task.split.held_out.tolist()
     checkpoints = closing.enter_context(contextlib.closing(CheckpointManager(folder, trainer, store, config.run, info)))
     if checkpoint:
         checkpoints.load(checkpoint)
@@ -155,8 +164,8 @@ def _build_loop(
     timer.take()  # none of this belongs to the first step's metrics
 
     if world.rank == 0:
-        folder.begin(state.step, config.settings.flat(), changes)
-    logger = closing.enter_context(contextlib.closing(RunLogger(config, folder, state.step, timer, process.console)))
+        go_on_after(state.step, folder, config.settings.flat(), changes, task.split if task else None)
+    logger = closing.enter_context(contextlib.closing(RunLogger(config, folder, state, timer, process.console)))
     return TrainingLoop(
         config=config,
         world=world,
@@ -170,6 +179,17 @@ def _build_loop(
         logger=logger,
         timer=timer,
     )
+
+
+def _keeping_trained_routers(launch: TrainingLaunch, checkpoint: FoundCheckpoint | None) -> Config:
+    """--freeze-router on a run that has trained them freezes them as they are now."""
+    config = launch.config
+    if checkpoint is None or not config.model.freeze_router or config.model.lora:
+        return config
+    if CheckpointReader(checkpoint.path).weight_names != launch.source.architecture.tensors.keys():
+        return config
+    model = replace(config.model, freeze_router=False)
+    return replace(config, model=model, optimizer=replace(config.optimizer, holds_routers=True))
 
 
 def build_engine(launch: TrainingLaunch, task: Task, world: World) -> Engine:

@@ -1,4 +1,7 @@
-"""All that can be checked before a model is built or a file is written. Imports neither megatron nor vLLM."""
+"""All that can be checked before a model is built or a file is written. Imports neither megatron nor vLLM.
+
+A launch makes every check. --plan, --preview and --prefetch make the same ones, as far as they know enough.
+"""
 
 import logging
 import math
@@ -9,30 +12,37 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config.parts import Config
-from grpo.config.resolve import resolve
-from grpo.config.schema import SECTION_OF, RunSettings, Settings
-from grpo.config.validation import check_training
-from grpo.config.yaml_files import overlaid, read_config_file, read_recipe
-from grpo.data.loader import PromptSet
-from grpo.data.prompts import Tokenizer
-from grpo.data.splits import open_data, split_prompts
+from grpo.config.resolve import resolve, split_name
+from grpo.config.schema import SECTION_OF, Settings
+from grpo.config.validation import check_installation, check_training
+from grpo.config.yaml_files import overlaid, read_recipe
+from grpo.data.locate import is_on_the_hub
+from grpo.data.rows import ColumnChoice
 from grpo.machine import Machine
 from grpo.planner.admit import admitted
 from grpo.planner.estimate import Planner
 from grpo.planner.hardware import hardware_of
 from grpo.planner.plan import Choice, Plan
-from grpo.rewards.pool import check_rewards
-from grpo.rewards.setup import RewardSetup
 from grpo.rollout.replay import Replay
 from grpo.rollout.vllm.rules import check_engine
 from grpo.run.folder import RunFolder
+from grpo.run.output_file import check_output_file
+from grpo.run.restart import (
+    check_resume_from,
+    check_start,
+    check_steps,
+    checkpoints_to_resume,
+    latest_manifest,
+    split_history,
+    with_the_runs_own_settings,
+)
+from grpo.task import Task, open_rewards, open_rewards_and_data, open_task
 from grpo.types import PythonObjects
-from megatron_bridge.checkpoint.manifest import MANIFEST
 from megatron_bridge.errors import UserError
 from megatron_bridge.families import architecture_of
 from megatron_bridge.families.hf_config import HfConfig
 from megatron_bridge.quantization.formats import check_quantizable
-from megatron_bridge.source import Source, read_config
+from megatron_bridge.source import Source, has_weights, read_config
 from megatron_bridge.spec.architecture import Architecture
 from megatron_bridge.spec.layout import AXES, Layout
 from megatron_bridge.spec.layout_rules import check_layout, layout_errors
@@ -44,35 +54,21 @@ GENERATION_KEYS |= {"model", "model_overrides", "dtype", "router_replay", "rollo
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task:
-    """The prompts and the rewards of a run that samples."""
-
-    tokenizer: Tokenizer
-    train: PromptSet
-    held_out: list[PromptSet]
-    rewards: RewardSetup
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingLaunch:
-    config: Config
-    machine: Machine
+class TrainingInputs:
+    config: Config  # with its steps known
     source: Source
-    layout: Layout
     rollouts_from: Task | Replay
-    plan: Plan
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What a run can't change. The model is told by its fingerprint, so it may move."""
-        settings = self.config.settings
-        return {
-            "model": settings.model.model,
-            "fingerprint": self.source.fingerprint,
-            "optimizer": settings.optimization.optimizer,
-            "lora_rank": settings.model.lora_rank,
-            "lora_alpha": settings.model.lora_alpha,
-        }
+        return identity_of(self.config.settings, self.source)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingLaunch(TrainingInputs):
+    machine: Machine
+    layout: Layout
+    plan: Plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,16 +80,23 @@ class GenerationLaunch:
     file: Path | None
 
 
+def identity_of(settings: Settings, source: Source) -> dict[str, Any]:
+    """What a run can't change. The model is told by its fingerprints, so it may move."""
+    return {
+        "model": settings.model.model,
+        **source.fingerprints,
+        "optimizer": settings.optimization.optimizer,
+        "lora_rank": settings.model.lora_rank,
+        "lora_alpha": settings.model.lora_alpha,
+    }
+
+
 def with_default_model(values: dict[str, Any], machine: Machine) -> dict[str, Any]:
     """With no model among the given values, the others come from the run in --output, or else from a recipe."""
+    values = with_the_runs_own_settings(values)
     given = Settings.of(values)
     if given.model.model:
         return values
-    if given.run.output:
-        folder = RunFolder(Path(given.run.output))
-        if folder.identity.exists() and folder.config.exists():
-            log.info("No --model is given, so the other settings are those of %s", folder.config)
-            return overlaid(read_config_file(folder.config), values)
     if not machine.cuda:
         recipe = "demo"
     elif given.layout.ep > 1:
@@ -108,37 +111,41 @@ def prepare_training(settings: Settings, machine: Machine, objects: PythonObject
     """The cheapest checks come first."""
     model = read_architecture(settings)
     config = resolve(settings, model, machine.device)
-    layout = layout_of(settings, model, machine)
-    check_training(config, model, layout, machine.device)
-    run = config.settings.run
-    _check_resume_from(run)
-    if not config.is_replay:
-        check_engine(config, model, machine)
-    plan = admitted(
-        Planner(config, model, hardware_of(machine)), Choice(layout, config.model.recompute, config.engine.tp)
-    )
+    layout = _checked_layout(config, model, machine)
+    check_installation(config, machine.device)
+    choice = Choice(layout, config.model.recompute, config.engine.tp)
+    plan = admitted(Planner(config, model, hardware_of(machine)), choice)
+    inputs = _open_inputs(config, layout, machine.device, objects)
+    if inputs.source.architecture.tied != model.tied:
+        plan = admitted(Planner(config, inputs.source.architecture, hardware_of(machine)), choice)
+    return TrainingLaunch(**vars(inputs), machine=machine, layout=layout, plan=plan)
 
-    rollouts_from: Task | Replay
-    if run.rollouts:
-        rollouts_from = Replay(run.rollouts, model, config.batching.replays_routes)
-        settings = _with_replay(config.settings, rollouts_from)
-        source = open_source(settings)
-    else:
-        source, rollouts_from = open_task(config, objects)
-        steps = config.run.steps
-        if run.epochs:
-            steps = math.ceil(run.epochs * len(rollouts_from.train.indices) / config.generation.prompts_per_step)
-        settings = config.settings.changed(steps=steps, epochs=None)
-    config = resolve(settings, model, machine.device)
 
-    launch = TrainingLaunch(
-        config=config, machine=machine, source=source, layout=layout, rollouts_from=rollouts_from, plan=plan
-    )
+def check_without_starting(settings: Settings, machine: Machine | None, may_download: bool) -> TrainingInputs | None:
+    """Refuse what a launch on `machine` would, but for memory and what is installed. With none, any GPUs will do.
+
+    Returns None if something would have to be downloaded first.
+    """
+    model = read_architecture(settings)
+    config = resolve(settings, model, "cuda")
+    if machine is None:
+        ranks = math.lcm(_layout_on(1, settings).fewest_ranks, config.engine.tp)
+        machine = Machine(ranks=ranks, ranks_per_node=ranks, gpus=ranks)
+    layout = _checked_layout(config, model, machine)
+    data = [config.data.train, *(split_name(value)[1] for value in config.data.evaluation)]
+    has_data = config.is_replay or not any(map(is_on_the_hub, data))
+    if may_download or (has_data and has_weights(settings.model.model)):
+        return _open_inputs(config, layout, "cuda", PythonObjects())
     if config.model.quantize:
-        check_quantizable(config.model.quantize, source.architecture, layout)
-    if run.output:
-        RunFolder(Path(run.output)).check(launch.identity)
-    return launch
+        check_quantizable(config.model.quantize, model, layout)
+    if config.is_replay:
+        _open_replay(config, model)
+    elif has_data:
+        open_rewards_and_data(config, PythonObjects())
+    else:
+        ColumnChoice.of(config.data.reading)
+        open_rewards(config, PythonObjects())
+    return None
 
 
 def prepare_generation(
@@ -146,16 +153,16 @@ def prepare_generation(
 ) -> GenerationLaunch:
     if not settings.model.model:
         raise UserError("Give a --model: a Hugging Face hub id or folder.")
-    if file and file.is_dir():
-        raise UserError(f"--output {file} is a folder. Name a new file.")
-    if file and file.resolve() == Path(settings.data.data).resolve():
-        raise UserError(f"--output {file} is the data. Name a new file.")
+    if file:
+        check_output_file(file, settings.data.data)
     if rows is not None and rows < 1:
         raise UserError(f"--rows must be 1 or more, not {rows}.")
     model = read_architecture(settings)
     config = resolve(settings, model, machine.device)
     check_engine(config, model, machine)
-    source, task = open_task(config, objects, holds_out=False)
+    rewards, data = open_rewards_and_data(config, objects)
+    source = open_source(config.settings)
+    task = open_task(config, source, rewards, data, history=None)
     task = replace(task, train=replace(task.train, indices=task.train.indices[:rows]))
     return GenerationLaunch(config=config, machine=machine, source=source, task=task, file=file)
 
@@ -165,22 +172,12 @@ def read_architecture(settings: Settings) -> Architecture:
     return architecture_of(HfConfig(read_config(settings.model.model, settings.model.model_overrides)))
 
 
-def open_source(settings: Settings) -> Source:
-    return Source.open(settings.model.model, settings.model.model_overrides)
-
-
-def open_task(config: Config, objects: PythonObjects, holds_out: bool = True) -> tuple[Source, Task]:
-    data = open_data(config.data, objects.data)
-    rewards = RewardSetup.of(config.rewards, objects.rewards, {rows.name: rows.missing_columns for rows in data.all})
-    check_rewards(rewards)
-    source = open_source(config.settings)
-    tokenizer = Tokenizer(source, config.data.reading)
-    train, held_out = split_prompts(data, config.data, tokenizer, holds_out)
-    return source, Task(tokenizer=tokenizer, train=train, held_out=held_out, rewards=rewards)
+def open_source(settings: Settings, fingerprint: str | None = None) -> Source:
+    return Source.open(settings.model.model, settings.model.model_overrides, fingerprint)
 
 
 def layout_of(settings: Settings, model: Architecture, machine: Machine) -> Layout:
-    layout = Layout(machine.ranks, **{axis: getattr(settings.layout, axis) for axis in AXES})
+    layout = _layout_on(machine.ranks, settings)
     try:
         check_layout(model, layout)
     except UserError as error:
@@ -189,6 +186,68 @@ def layout_of(settings: Settings, model: Architecture, machine: Machine) -> Layo
         command = _torchrun_command(layout.fewest_ranks, machine.gpus)
         raise UserError(f"{error}\nOr start enough ranks:\n  {command}") from error
     return layout
+
+
+def _layout_on(ranks: int, settings: Settings) -> Layout:
+    return Layout(ranks, **{axis: getattr(settings.layout, axis) for axis in AXES})
+
+
+def _folder_of(settings: Settings) -> RunFolder | None:
+    return RunFolder(Path(settings.run.output)) if settings.run.output else None
+
+
+def _checked_layout(config: Config, model: Architecture, machine: Machine) -> Layout:
+    """With all that can be checked from the settings and config.json."""
+    layout = layout_of(config.settings, model, machine)
+    check_training(config, model, layout)
+    check_resume_from(_folder_of(config.settings), config.settings.run.resume_from)
+    if not config.is_replay:
+        check_engine(config, model, machine)
+    return layout
+
+
+def _open_inputs(config: Config, layout: Layout, device: str, objects: PythonObjects) -> TrainingInputs:
+    """The model's weights are fetched only once the rewards and the data are known to be good."""
+    settings = config.settings
+    folder = _folder_of(settings)
+    checkpoints = checkpoints_to_resume(folder, settings.run.resume_from)
+    resumed = latest_manifest(checkpoints)
+    if not config.is_replay:
+        rewards, data = open_rewards_and_data(config, objects)
+    source = open_source(settings, resumed.info["identity"]["fingerprint"] if resumed else None)
+    if folder:
+        check_start(folder, identity_of(settings, source), settings)
+    if config.model.quantize:
+        check_quantizable(config.model.quantize, source.architecture, layout)
+
+    rollouts_from: Task | Replay
+    if config.is_replay:
+        rollouts_from, steps = _open_replay(config, source.architecture)
+        settings = settings.changed(steps=steps, eval_every=0)
+    else:
+        rollouts_from = open_task(config, source, rewards, data, split_history(checkpoints))
+        steps = config.run.steps
+        if settings.run.epochs:
+            steps = math.ceil(
+                settings.run.epochs * len(rollouts_from.train.indices) / config.generation.prompts_per_step
+            )
+        settings = settings.changed(steps=steps, epochs=None)
+    if resumed:
+        check_steps(steps, resumed.info["progress"]["step"])
+    return TrainingInputs(
+        config=resolve(settings, source.architecture, device), source=source, rollouts_from=rollouts_from
+    )
+
+
+def _open_replay(config: Config, model: Architecture) -> tuple[Replay, int]:
+    """With the run's steps."""
+    run = config.settings.run
+    replay = Replay(str(run.rollouts), model, config.batching.replays_routes)
+    if run.output and replay.folder.resolve().is_relative_to(RunFolder(Path(run.output)).rollouts.resolve()):
+        raise UserError("A replay would overwrite the rollouts that it reads. Give it an --output of its own.")
+    steps = max(replay.files) if run.steps is None else run.steps
+    replay.check(min(replay.files) if run.resume_from else 1, steps)
+    return replay, steps
 
 
 def _torchrun_command(ranks: int, gpus_per_node: int) -> str:
@@ -200,21 +259,3 @@ def _torchrun_command(ranks: int, gpus_per_node: int) -> str:
     nodes = math.lcm(ranks, gpus_per_node) // gpus_per_node
     cluster = f"--nnodes {nodes} --nproc-per-node {gpus_per_node} --rdzv-backend c10d --rdzv-endpoint FIRST_NODE:29500"
     return f"torchrun {cluster} {program}    # on each of {nodes} nodes"
-
-
-def _check_resume_from(run: RunSettings) -> None:
-    if not run.resume_from or Path(run.resume_from, MANIFEST).exists():
-        return
-    if not (run.output and RunFolder(Path(run.output)).saved()):  # a run with checkpoints of its own needs it no more
-        raise UserError(
-            f"--resume-from {run.resume_from} is not a checkpoint. Give a folder such as RUN/checkpoints/step_000010."
-        )
-
-
-def _with_replay(settings: Settings, replay: Replay) -> Settings:
-    run = settings.run
-    if run.output and replay.folder.resolve().is_relative_to(RunFolder(Path(run.output)).rollouts.resolve()):
-        raise UserError("A replay would overwrite the rollouts that it reads. Give it an --output of its own.")
-    steps = max(replay.files) if run.steps is None else run.steps
-    replay.check(min(replay.files) if run.resume_from else 1, steps)
-    return settings.changed(steps=steps, eval_every=0)

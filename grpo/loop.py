@@ -11,7 +11,7 @@ from grpo.config.parts import Config
 from grpo.objective.advantages import compute_advantages
 from grpo.objective.loss import policy_loss
 from grpo.rollout.generator import RolloutGenerator
-from grpo.rollout.sampler import RewardsFailedError
+from grpo.rollout.scoring import RewardsFailedError
 from grpo.rollout.summaries import all_gather_episodes
 from grpo.run.checkpoint_manager import CheckpointManager
 from grpo.run.monitor.logger import RunLogger

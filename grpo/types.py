@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 TokenArray = NDArray[np.integer]
+LARGEST_REWARD = 1e18  # so that its square is finite in float32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +34,14 @@ class Rollout:
     finish_reason: str = "stop"
     reward: float | None  # None if scoring failed; the episode is then not trained on
     reward_parts: dict[str, float] = field(default_factory=dict)  # each reward before weighting, and what it reported
+    is_correct: bool | None = None  # by the first reward, unweighted; None if that does not apply
     dropped: bool = False  # by dynamic sampling, and so not trained on
 
     # For people
     prompt: str = ""
     completion: str = ""
     messages: Any = None
+    reward_info: Any = None  # what the rewards returned beside numbers
     row: Any = None  # which of the data's rows it came from, counted from 0
     answer: Any = None
     data_source: str | None = None
@@ -46,13 +49,6 @@ class Rollout:
     @property
     def key(self) -> "RolloutKey":
         return RolloutKey(self.group, self.sample, self.piece)
-
-    @property
-    def is_correct(self) -> bool:
-        """By the first reward, unweighted: its `acc` if it reports one, and otherwise whether it reached 1."""
-        first_reward = next(iter(self.reward_parts), "").partition("/")[0]
-        score = self.reward_parts.get(first_reward, self.reward or 0)
-        return self.reward_parts.get(f"{first_reward}/acc", score) >= 1
 
 
 class RolloutKey(NamedTuple):
@@ -76,7 +72,7 @@ class RolloutSummary(NamedTuple):
     finish_reason: str
     reward: float | None
     reward_parts: dict[str, float]
-    is_correct: bool
+    is_correct: bool | None
     dropped: bool
     data_source: str | None
 
@@ -109,6 +105,7 @@ class TrainState:
     skipped: int = 0  # updates whose gradient was not finite
     skipped_in_a_row: int = 0
     eval_reward: float | None = None  # if this step was evaluated
+    comparable_since: int = 0  # the first step since which the rewards and the evaluation have been as they are now
 
 
 @dataclass(frozen=True, kw_only=True)

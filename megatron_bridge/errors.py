@@ -1,6 +1,8 @@
 """The one error that is shown without a traceback."""
 
 import difflib
+import re
+import reprlib
 from collections.abc import Iterable
 
 
@@ -10,8 +12,21 @@ class UserError(Exception):
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
-    near = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    near = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=0.5)
     return f" Did you mean {prefix}{near[0]}?" if near else ""
+
+
+def shown(value: object) -> str:
+    """A value for a message: short, however large it is."""
+    try:
+        return reprlib.Repr(maxlevel=2, maxstring=120, maxother=120).repr(value)
+    except ValueError:  # an integer that Python refuses to print
+        return "a number of thousands of digits"
+
+
+def printable(text: str) -> str:
+    """With the characters spelt out that would steer a terminal, or that can't be encoded."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def counted(count: int, noun: str) -> str:

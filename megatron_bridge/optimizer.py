@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_bridge.cpu.adapt import cuda_type_names
 from megatron_bridge.model import Model
-from megatron_bridge.options import OptimizerOptions
+from megatron_bridge.options import OptimizerOptions, is_router
 from megatron_bridge.spec.sharding import Shard
 from megatron_bridge.weights.views import WeightViews, load_views, views_of
 
@@ -97,6 +97,10 @@ class Optimizer:
                     state[kind].update(views_of(part.shard, tensor, part.start))
         return state
 
+    def tensor_names(self) -> set[str]:
+        """Those that any rank has state of. Collective."""
+        return set().union(*self.model.world.all_gather({box.tensor for box in self.state()[MASTER_WEIGHT]}))
+
     def gradients(self) -> WeightViews:
         """Views of the reduced gradient, for the slices that this rank updates."""
         parts: WeightViews = {}
@@ -117,10 +121,13 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Clip the gradient and update, unless it is not finite. Returns its norm before clipping."""
         self.chain.prepare_grads()
+        for part in self.slices:
+            if self.options.holds_routers and is_router(part.shard.name):
+                part.master.grad = None  # so that it is neither in the norm nor updated
         norm = float(self.chain.get_grad_norm())
+        gradients: list[Any] = [part.master.grad for part in self.slices if part.master.grad is not None]
         if math.isfinite(norm):
-            if norm > self.options.max_grad_norm and self.slices:
-                gradients: list[Any] = [part.master.grad for part in self.slices]
+            if norm > self.options.max_grad_norm and gradients:
                 torch._foreach_mul_(gradients, self.options.max_grad_norm / (norm + 1e-6))
             for group in self._groups():
                 group["lr"] = lr

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import hashlib
 import json
 import shutil
 import tempfile
@@ -14,9 +13,10 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from megatron_bridge.errors import UserError
+from megatron_bridge.errors import UserError, shown
 from megatron_bridge.families import architecture_of
-from megatron_bridge.families.hf_config import HfConfig, first_layers, overridden
+from megatron_bridge.families.hf_config import HfConfig, first_layers, overridden, untied
+from megatron_bridge.fingerprint import first_fingerprint, have_the_same_bytes, weights_fingerprint
 from megatron_bridge.spec.architecture import HEAD, Architecture
 from megatron_bridge.spec.table import Shape
 
@@ -40,26 +40,48 @@ class Source:
     architecture: Architecture
 
     @staticmethod
-    def open(model: str, overrides: Mapping[str, Any] | None = None) -> "Source":
-        """`model` is a folder or a hub id. Weights are fetched only once the config is known to be supported."""
+    def open(model: str, overrides: Mapping[str, Any] | None = None, resumed: str | None = None) -> "Source":
+        """`model` is a folder or a hub id. Weights are fetched only once the config is known to be supported.
+
+        `resumed` is the fingerprint of a run that is to go on. One that took a model as tied goes on doing so.
+        """
         config = read_config(model, overrides)
         architecture_of(HfConfig(config))
         folder = Path(model) if Path(model).is_dir() else _snapshot(model)
         stored = _read_headers(folder)
         source = Source(model, folder.resolve(), config, stored, architecture_of(HfConfig(config, frozenset(stored))))
         source._check_tensors()
+        if source._has_a_head_of_its_own() and source.fingerprints["fingerprint"] != resumed:
+            source = source._with_config(untied(config))  # as transformers does
+            source._check_tensors()
         return source
 
-    def shortened(self, layers: int) -> "Source":
-        config = first_layers(self.config, layers)
+    def _with_config(self, config: dict[str, Any]) -> "Source":
         return replace(self, config=config, architecture=architecture_of(HfConfig(config, frozenset(self.stored))))
+
+    def _has_a_head_of_its_own(self) -> bool:
+        model = self.architecture
+        return model.tied and HEAD in self.stored and not have_the_same_bytes(HEAD, model.embedding, self._files)
+
+    @property
+    def _files(self) -> dict[str, Path]:
+        return {name: tensor.file for name, tensor in self.stored.items()}
+
+    def shortened(self, layers: int) -> "Source":
+        return self._with_config(first_layers(self.config, layers))
 
     def transformers_config(self) -> Any:
         from transformers import AutoConfig, PreTrainedConfig
 
         # transformers saves an infinity as {"__float__": "Infinity"}, and decodes it only as it reads a file itself.
         values = PreTrainedConfig._decode_special_floats(copy.deepcopy(self.config))
-        return AutoConfig.for_model(**values)
+        try:
+            return AutoConfig.for_model(**values)
+        except Exception as error:  # its validators' errors have no common base
+            cause = " ".join(str(error).split())
+            raise UserError(
+                f"transformers refuses the model's config ({cause:.300}). Mend it, or --model-overrides."
+            ) from error
 
     def _check_tensors(self) -> None:
         advice = "The weights don't match config.json: download or save the model again."
@@ -73,20 +95,12 @@ class Source:
                 raise UserError(f"{self.folder} has a tensor {name}, which its family does not know. {advice}")
 
     @cached_property
-    def fingerprint(self) -> str:
-        """Tells this model from any other, wherever its folder lies, at the cost of a few small reads."""
-        config = {
-            key: value for key, value in self.config.items() if key not in ("_name_or_path", "transformers_version")
+    def fingerprints(self) -> dict[str, str]:
+        """They tell this model from any other. Format 1 has only the first."""
+        return {
+            "fingerprint": first_fingerprint(self.config, self.architecture.tensors, self._files),
+            "weights_fingerprint": weights_fingerprint(self.architecture.tensors, self._files),
         }
-        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-        matrices = [name for name, shape in self.architecture.tensors.items() if len(shape) > 1]
-        for name in matrices[:: len(matrices) // 16 | 1]:
-            with self.stored[name].file.open("rb") as file:
-                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                start, stop = header[name]["data_offsets"]
-                file.seek(start, 1)
-                digest.update(file.read(min(stop - start, 1 << 16)))
-        return digest.hexdigest()
 
     def write_side_files(self, folder: Path, dtype: str | None = None) -> None:
         """Everything but the weights: the tokenizer, templates, the licence, and the config in force."""
@@ -105,6 +119,14 @@ class Source:
     @contextlib.contextmanager
     def as_folder(self) -> Iterator[Path]:
         """A folder with the config in force. The source's own where possible: compile caches go by the path."""
+        if not self.config.get("architectures"):  # vLLM would take the model without its head
+            from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+
+            with replace(
+                self, config=self.config | {"architectures": [CLASSES[self.config["model_type"]]]}
+            ).as_folder() as named:
+                yield named
+            return
         if self.config == _read_json(self.folder / "config.json"):
             yield self.folder
             return
@@ -122,10 +144,11 @@ class Source:
         tokens: set[int] = set()
         for config in configs:
             ids = config.get("eos_token_id")
-            if isinstance(ids, list):
-                tokens.update(ids)
-            elif ids is not None:
-                tokens.add(ids)
+            for token in ids if isinstance(ids, list) else [ids]:
+                if isinstance(token, int):
+                    tokens.add(token)
+                elif token is not None:
+                    raise UserError(f"eos_token_id in {self.folder} must be token ids, not {shown(token)}. Mend it.")
         return tokens
 
 
@@ -140,6 +163,11 @@ def read_config(model: str, overrides: Mapping[str, Any] | None = None) -> dict[
     else:
         file = _snapshot(model, only="config.json") / "config.json"
     return overridden(_read_json(file), overrides or {})
+
+
+def has_weights(model: str) -> bool:
+    """In a folder of this machine."""
+    return any(Path(model).glob("model*.safetensors")) if Path(model).is_dir() else False
 
 
 def _snapshot(model: str, only: str | None = None) -> Path:
@@ -169,7 +197,7 @@ def _snapshot(model: str, only: str | None = None) -> Path:
 def _read_json(file: Path) -> dict[str, Any]:
     try:
         value = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"{file} can't be read as JSON ({error}). Download or save the model again.") from error
     if not isinstance(value, dict):
         raise UserError(f"{file} does not hold a JSON object. Download or save the model again.")
@@ -178,7 +206,10 @@ def _read_json(file: Path) -> dict[str, Any]:
 
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / INDEX).exists():
-        return [folder / name for name in sorted(set(_read_json(folder / INDEX)["weight_map"].values()))]
+        weight_map = _read_json(folder / INDEX).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise UserError(f"{folder / INDEX} has no weight_map. Download or save the model again.")
+        return [folder / name for name in sorted(set(map(str, weight_map.values())))]
     return [folder / "model.safetensors"]
 
 

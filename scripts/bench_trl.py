@@ -20,7 +20,7 @@ import psutil
 from bench_trainers import EVAL_ROWS, NEW_TOKENS, PROMPTS, TRAINERS
 
 from grpo.config.schema import DataSettings
-from grpo.data.row_store import Arithmetic, open_rows
+from grpo.data.row_store import ARITHMETIC, open_rows
 
 FILLER = "The weather was mild, and the market by the river was busy all day. " * 30  # brings a prompt to 512 tokens
 FASTEST_TRL = {"demo": "trl-8", "gsm8k": "trl-4", "long": "trl-vllm-2"}
@@ -28,7 +28,7 @@ PHASES = ("generate", "reward", "train", "swap")
 
 
 def write_data(folder: Path, workload: str, gsm8k: str, steps: int) -> None:
-    rows = open_rows(gsm8k if workload == "gsm8k" else Arithmetic.name, DataSettings())
+    rows = open_rows(gsm8k if workload == "gsm8k" else ARITHMETIC, DataSettings())
     system = [] if workload == "gsm8k" else [{"role": "system", "content": "Answer briefly."}]
     lines = []
     for i in range(EVAL_ROWS + PROMPTS * steps):

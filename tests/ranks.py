@@ -10,6 +10,7 @@ import socket
 import sys
 import tempfile
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -38,6 +39,8 @@ def free_port():
 
 def _rank(function, args, environment, folder, rank):
     os.environ.update(environment)
+    for kind in (DeprecationWarning, FutureWarning):
+        warnings.filterwarnings("error", category=kind, module=r"(grpo|megatron_bridge)\b")
     sys.path += os.environ["PYTHONPATH"].split(os.pathsep)  # multiprocessing has put the test's path in its place
     with open(folder / "output", "a") as output:
         os.dup2(output.fileno(), 1)

@@ -16,6 +16,7 @@ from megatron_bridge.checkpoint.manifest import Manifest
 from ranks import ROOT
 
 KEPT = Path(__file__).parent / "formats"
+STOPPED = [*sorted(KEPT.glob("release_*")), *sorted(KEPT.glob("format_*/stopped"))]
 RELEASES = pytest.mark.parametrize("release", sorted(KEPT.glob("release_*")), ids=lambda path: path.name)
 
 
@@ -55,7 +56,7 @@ def assert_has_all_of(ours, theirs):
                 assert our_line[key] == pytest.approx(value, rel=1e-3, abs=1e-5), key
 
 
-@RELEASES
+@pytest.mark.parametrize("release", STOPPED, ids=lambda path: str(path.relative_to(KEPT)))
 def test_a_stopped_run_goes_on_as_the_release_would_have(release, tmp_path, record_property):
     run, undisturbed = moved(release, tmp_path / "moved"), release / "undisturbed"
     assert (run / "status").read_text().startswith("stopped")
@@ -70,6 +71,18 @@ def test_a_stopped_run_goes_on_as_the_release_would_have(release, tmp_path, reco
     assert [file.parent.name for file in files] == ["eval"] * 3 + ["rollouts"] * 4
     for file in files:
         assert_has_all_of(runs.lines(run / file.relative_to(undisturbed)), runs.lines(file))
+
+
+@RELEASES
+def test_a_releases_held_out_prompts_stay_held_out_when_the_data_changes(release, tmp_path):
+    run = moved(release, tmp_path / "moved")
+    header, *rows = (run.parent / "data.csv").read_text().splitlines()
+    held_out = {record["prompt"] for record in runs.lines(run / "eval" / "step_000000.jsonl")}
+    (run.parent / "data.csv").write_text("\n".join([header, *reversed(rows), "Say more,a"]))
+    runs.succeeded(runs.start("train", ["--output", run, "--prompts-per-step", 28, "--steps", 3]))
+    assert {record["prompt"] for record in runs.lines(run / "eval" / "step_000003.jsonl")} == held_out
+    trained = {record["prompt"] for record in runs.rollouts(run, 3)}
+    assert len(trained) > 20 and not trained & held_out
 
 
 def bare_signature(function):

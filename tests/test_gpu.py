@@ -190,7 +190,7 @@ ENDS_EARLY = dict(head_dim=64, eos_token_id=tiny.MANY_END_TOKENS)
     ("family", "sizes", "settings", "limit"),
     [
         pytest.param("qwen3_moe", ENDS_EARLY, dict(router_replay=True, max_new_tokens=60), 1.05, id="end-tokens"),
-        pytest.param("qwen3_5", {}, {}, 1.15, id="delta-net"),
+        pytest.param("qwen3_5", tiny.CALM, {}, 1.05, id="delta-net"),
         pytest.param("nemotron_h", {}, {}, 1.05, id="mamba"),
         pytest.param("qwen3_moe", WIDE, dict(rollout_fp8=True), 1.25, id="fp8"),
         pytest.param("qwen3", dict(head_dim=64), {}, 1.05, id="dense"),

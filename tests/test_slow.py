@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import runs
+import tiny
 from ranks import ROOT, on_ranks
 
 pytestmark = pytest.mark.slow
@@ -18,11 +19,13 @@ MISMATCH = "train/token_mult_prob_error"
 
 
 def test_sixteen_ranks(models, tmp_path):
-    argv = runs.flags(model=models("qwen3_5_moe", num_experts=16), output=tmp_path, tp=2, ep=16, **runs.SMALL)
+    argv = runs.flags(
+        model=models("qwen3_5_moe", num_experts=16, **tiny.CALM), output=tmp_path, tp=2, ep=16, **runs.SMALL
+    )
     runs.run([*runs.torchrun(16), ROOT / "train.py", *argv, "--steps", "1"])
     assert "Resuming after step 1" in runs.run([*runs.torchrun(16), ROOT / "train.py", *argv, "--steps", "2"])
     assert runs.saved_steps(tmp_path) == [1, 2] and len(list(tmp_path.glob("checkpoints/step_000002/*.distcp"))) == 16
-    assert max(runs.metrics(tmp_path, MISMATCH)) < 1.15 and min(runs.metrics(tmp_path, "train/grad_norm")) > 0
+    assert max(runs.metrics(tmp_path, MISMATCH)) < 1.05 and min(runs.metrics(tmp_path, "train/grad_norm")) > 0
 
 
 def granite_logprobs(text):
@@ -32,7 +35,6 @@ def granite_logprobs(text):
 
     import on_rank
     import reference
-    import tiny
     from megatron_bridge.packing.sequence import Sequence
     from megatron_bridge.parallel.world import World
     from megatron_bridge.source import Source

@@ -15,6 +15,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}{{ 'A:' if enable_thinking is false else 'a:' }}{% endif %}"
 )
 
+# vLLM runs delta nets only in bfloat16. With the usual noise, a random model would amplify that rounding.
+CALM = dict(noise=0.03)
 MANY_END_TOKENS = tuple(range(1, 30))  # as `eos_token_id`: a completion then ends within a few tokens
 
 # vLLM's CPU kernels need heads of 32 or more, and of 64 or more in linear attention.
@@ -102,7 +104,7 @@ def write_tokenizer(folder, template=TEMPLATE, more_tokens=()):
     hf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **names).save_pretrained(folder)
 
 
-def write(folder, family, dtype=torch.float32, seed=0, **changes):
+def write(folder, family, dtype=torch.float32, seed=0, noise=0.06, **changes):
     config_class, sizes = FAMILIES[family]
     sizes = BASE | sizes | {key: list(value) if isinstance(value, tuple) else value for key, value in changes.items()}
     if family.startswith("qwen3_5"):
@@ -119,7 +121,7 @@ def write(folder, family, dtype=torch.float32, seed=0, **changes):
                 # gradient of its decay would be so small that transformers' own chunk sizes disagree on it by 1e-3.
                 parameter -= 5
             # Noise on norms and biases too: at their usual 1 and 0, a mix-up would not show.
-            parameter += torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.06)
+            parameter += torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else noise)
     model.to(dtype).save_pretrained(folder)
     if family.startswith("qwen3_5"):
         tensors = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.randn(64, 128).to(dtype)}

@@ -40,11 +40,11 @@ def _choose_checkpoint(run: Path, step: str | None) -> Path:
         return saved[max(saved)]
     advice = f"Give --step one of: {', '.join(map(str, saved))}."
     if step == "best":
-        best = folder.best_step()
-        if best is None:
+        best = folder.best_steps()
+        if not best:
             raise UserError(f"No checkpoint was evaluated. {advice}")
-        return saved[best]
-    if not step.isdigit() or int(step) not in saved:
+        return saved[best[-1]]
+    if not step.isdecimal() or len(step) > 18 or int(step) not in saved:
         raise UserError(f"There is no checkpoint of step {step}. {advice}")
     return saved[int(step)]
 
@@ -60,16 +60,20 @@ def _export(flags: dict[str, Any], _process: OwnedProcess) -> None:
     if damage := manifest.damage(checkpoint):
         raise UserError(f"The checkpoint is damaged: {damage}. Give another --step.")
     # Frozen and carried tensors, the config and the tokenizer come from the model that the run started from.
-    source = Source.open(flags["model"] or settings.model.model, settings.model.model_overrides)
-    if source.fingerprint != manifest.info["identity"]["fingerprint"]:
+    identity = manifest.info["identity"]
+    source = Source.open(
+        flags["model"] or settings.model.model, settings.model.model_overrides, identity["fingerprint"]
+    )
+    if any(identity.get(key, value) != value for key, value in source.fingerprints.items()):
         raise UserError(f"{source.folder} is not the model that this run started from. Give that one as --model.")
 
     from megatron_bridge.checkpoint.hf_export import export_model
     from megatron_bridge.checkpoint.load import CheckpointReader
 
     reader = CheckpointReader(checkpoint)
+    saved = reader.weight_names
     options = model_options(settings, "cpu")
-    names = [name for name in options.weight_table(source.architecture).tensors if f"weight.{name}" in reader.tensors]
+    names = [name for name in options.weight_table(source.architecture).tensors if name in saved]
     trained = ((name, reader.whole("weight", name)) for name in names)
-    export_model(source, folder.absolute(), trained, options, updated=state.updates > 0)
+    export_model(source, folder.absolute(), trained, options, state.updates > 0, state.step)
     log.info("Wrote step %d to %s", state.step, folder)

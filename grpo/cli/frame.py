@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from grpo.cli.owned_process import OwnedProcess
 from grpo.cli.parser import Parser
-from megatron_bridge.errors import UserError
+from megatron_bridge.errors import UserError, printable
 
 STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 USER_ERROR_STATUS = 2
@@ -40,6 +40,7 @@ def run_command(parser: Parser, argv: list[str] | None, command: Command) -> NoR
 def _report(error: Exception, process: OwnedProcess | None) -> int:
     rank = int(os.environ.get("RANK", 0))
     status, text = _explain(error, rank)
+    text = printable(text)
     shares_a_folder = process is not None and process.output.error_file is not None
     if rank and status == USER_ERROR_STATUS and not shares_a_folder:
         # Most likely rank 0 has found the same, and torchrun will end this rank once that has spoken.
@@ -58,6 +59,8 @@ def _report(error: Exception, process: OwnedProcess | None) -> int:
 def _explain(error: Exception, rank: int) -> tuple[int, str]:
     if isinstance(error, UserError):
         return USER_ERROR_STATUS, str(error)
+    if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
+        return USER_ERROR_STATUS, f"{error.filename!s:.80}... is too long for a path. Check the flag that has it."
     if isinstance(error, OSError) and error.errno in STORAGE_ERRORS:
         return USER_ERROR_STATUS, (
             f"{error.filename or 'A file'} can't be written or read ({error.strerror}). Checkpoints are untouched. "

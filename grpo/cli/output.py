@@ -42,7 +42,7 @@ class Output:
         """Claim the error file. The ranks that fail later only fail because of the first, and stay silent."""
         try:
             if self.error_file is not None:
-                with self.error_file.open("x") as file:
+                with self.error_file.open("x", encoding="utf-8") as file:
                     file.write(text + "\n")
         except FileExistsError:
             return False

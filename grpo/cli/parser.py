@@ -24,7 +24,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(description=description, usage=usage, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message[0].upper()}{message[1:]}. See --help.")
+        raise UserError(f"{message[0].upper()}{message[1:]:.300}. See --help.")
 
     def read(self, argv: list[str] | None) -> dict[str, Any]:
         values, unknown = self.parse_known_args(argv)

@@ -14,7 +14,7 @@ from rich.console import Console
 
 from grpo.config.resolve import resolve
 from grpo.config.schema import Settings, flag
-from grpo.launch import read_architecture
+from grpo.launch import check_without_starting, read_architecture
 from grpo.planner import report
 from grpo.planner.advice import shortfall, single_changes
 from grpo.planner.estimate import Planner
@@ -28,7 +28,8 @@ from megatron_bridge.spec.layout import AXES, Layout
 from megatron_bridge.spec.layout_rules import layout_errors
 from megatron_bridge.spec.memory import GIB
 
-NUMBERS = ("nodes", "gpus_per_node", "gpu_memory", "host_memory")
+LIMITS = {"nodes": 4096, "gpus_per_node": 128, "gpu_memory": 2**20, "host_memory": 2**20}
+NUMBERS = tuple(LIMITS)
 
 
 def add_plan_flags(parser: argparse.ArgumentParser) -> None:
@@ -46,8 +47,8 @@ def check_plan_flags(flags: Mapping[str, Any]) -> None:
         if flags[key] is not None and flags[key] is not False and not flags["plan"]:
             raise UserError(f"{flag(key)} is only for --plan. Add that, or leave it out: a run finds its own hardware.")
     for key in NUMBERS:
-        if flags[key] is not None and not 0 < flags[key] < math.inf:
-            raise UserError(f"{flag(key)} must be above 0, not {flags[key]}.")
+        if flags[key] is not None and not 0 < flags[key] <= LIMITS[key]:
+            raise UserError(f"{flag(key)} must be above 0 and at most {LIMITS[key]:,}, not {flags[key]}.")
 
 
 def _planned_hardware(flags: Mapping[str, Any]) -> Hardware:
@@ -109,6 +110,12 @@ def _advice(search: LayoutSearch, plan: Plan, nodes: int | None) -> list[str]:
     return lines
 
 
+def _check_as_a_launch_would(given: Settings, plan: Plan) -> None:
+    layout, recompute, rollout_tp = plan.choice
+    chosen = given.changed(recompute=recompute, rollout_tp=rollout_tp, **{axis: getattr(layout, axis) for axis in AXES})
+    check_without_starting(chosen, plan.hardware.machine(layout.ranks), may_download=False)
+
+
 def answer_plan(values: Mapping[str, Any], flags: Mapping[str, Any], out: TextIO) -> None:
     """`values` are the settings that were given, by flag, file or recipe."""
     given = Settings.of(values)
@@ -122,6 +129,7 @@ def answer_plan(values: Mapping[str, Any], flags: Mapping[str, Any], out: TextIO
     plans = search.best_for(nodes * search.per_node) if nodes else search.best_for_fewest_nodes()
     if not plans:
         raise UserError(_why_no_layout(search, nodes))
+    _check_as_a_launch_would(given, plans[0])
     commands = [_command(plan, sys.argv) for plan in plans]
     advice = [] if plans[0].fits else _advice(search, plans[0], nodes)
     if flags["json"]:

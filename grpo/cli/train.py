@@ -7,14 +7,12 @@ from grpo.cli.frame import run_command
 from grpo.cli.owned_process import OwnedProcess
 from grpo.cli.parser import Parser
 from grpo.cli.plan_command import add_plan_flags, answer_plan, check_plan_flags
-from grpo.config.resolve import resolve
 from grpo.config.schema import Settings
 from grpo.config.yaml_files import given_values
 from grpo.data.preview import preview
-from grpo.data.prompts import Tokenizer
-from grpo.data.splits import open_data, split_prompts
-from grpo.launch import open_source, prepare_training, with_default_model
+from grpo.launch import check_without_starting, prepare_training, with_default_model
 from grpo.machine import Machine
+from grpo.task import Task
 from grpo.types import PythonObjects
 
 log = logging.getLogger(__name__)
@@ -42,7 +40,7 @@ def _train(flags: dict[str, Any], process: OwnedProcess) -> None:
     machine = Machine.here()
     settings = Settings.of(with_default_model(values, machine))
     if flags["preview"] is not None or flags["prefetch"]:
-        _open_without_training(settings, machine, flags["preview"])
+        _open_without_training(settings, flags["preview"])
         return
     launch = prepare_training(settings, machine, PythonObjects())
 
@@ -51,12 +49,12 @@ def _train(flags: dict[str, Any], process: OwnedProcess) -> None:
     run_training(launch, process)
 
 
-def _open_without_training(settings: Settings, machine: Machine, previewed: int | None) -> None:
+def _open_without_training(settings: Settings, previewed: int | None) -> None:
     """The model and the data, in one process whatever the layout."""
-    source = open_source(settings)
-    config = resolve(settings, source.architecture, machine.device).data
-    train, held_out = split_prompts(open_data(config, {}), config, Tokenizer(source, config.reading), holds_out=True)
+    inputs = check_without_starting(settings, machine=None, may_download=True)
     if previewed is None:
         log.info("The model and the data are here. Set HF_HUB_OFFLINE=1, and HF_HOME as it is now, to run offline.")
+    elif inputs and isinstance(task := inputs.rollouts_from, Task):
+        log.info("%s", "\n".join(preview(prompts, previewed) for prompts in (task.train, *task.held_out)))
     else:
-        log.info("%s", "\n".join(preview(prompts, previewed) for prompts in (train, *held_out)))
+        log.info("The rollouts can be replayed. They have no prompts to preview.")

@@ -3,6 +3,7 @@
 Sections only group the help; names are flat. resolve.py turns these into what the rest of the code reads.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -12,13 +13,13 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     ValidationError,
 )
 
-from megatron_bridge.errors import UserError
+from megatron_bridge.errors import UserError, shown
+
+DEFAULT_FORMAT_PATTERN = r"(<think>)?.+</think>.+"
 
 
 def _as_list(value: Any) -> Any:
@@ -29,7 +30,11 @@ def _as_list(value: Any) -> Any:
     return [value]
 
 
-Strings = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+# The upper limits are far above any real use, and keep a slip of the finger from filling the memory.
+PositiveInt = Annotated[int, Field(gt=0, le=10**12)]
+NonNegativeInt = Annotated[int, Field(ge=0, lt=2**63)]
+Count = Annotated[int, Field(gt=0, le=2**20)]
+Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
 Numbers = Annotated[tuple[float, ...], BeforeValidator(_as_list)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -55,7 +60,7 @@ class ModelSettings(Section):
     """Don't train the routers of a MoE model."""
     router_replay: bool = False
     """On completion tokens, train with the experts that the sampler chose."""
-    lora_rank: NonNegativeInt = 0
+    lora_rank: Annotated[int, Field(ge=0, le=2**16)] = 0
     """Train low-rank adapters and nothing else; 0 trains the whole model."""
     lora_alpha: PositiveFloat | None = None
     """An adapter is scaled by alpha / rank. Default: twice the rank."""
@@ -86,6 +91,8 @@ class DataSettings(Section):
     """Arguments for the chat template, such as '{enable_thinking: false}'."""
     system_prompt: str | None = None
     """Put before every prompt that has no system message of its own."""
+    skip_bad_rows: bool = False
+    """Count and skip the rows that would be refused, as in a hub data set that you can't edit."""
     max_prompt_tokens: PositiveInt | None = None
     """Longer prompts are dropped and counted. Default: 1024, or less to fit the context."""
 
@@ -95,14 +102,14 @@ class RewardSettings(Section):
 
     reward: Strings = ("math",)
     """One or more of: math, exact, choice, format, FILE.py:FUNCTION."""
-    format_pattern: str = r"(<think>)?.+</think>.+"
+    format_pattern: str = DEFAULT_FORMAT_PATTERN
     """The regular expression that the format reward looks for."""
     reward_weights: Numbers = ()
     """A weight for each reward, in the sum that is trained on. Default: all 1."""
     reward_timeout: PositiveFloat = 30
     """Seconds that one call of a reward may take."""
-    reward_workers: PositiveInt = 1
-    """Processes that score completions, on each rank."""
+    reward_workers: Annotated[int, Field(gt=0, le=1024)] = 1
+    """Processes that score completions, on each rank, for each folder of reward files."""
     max_reward_failures: Annotated[float, Field(ge=0, lt=1)] = 0.5
     """The run stops when more than this share of a step's completions can't be scored."""
 
@@ -110,9 +117,9 @@ class RewardSettings(Section):
 class SamplingSettings(Section):
     """Sampling"""
 
-    prompts_per_step: PositiveInt = 8
+    prompts_per_step: Count = 8
     """Prompts in a step, over all ranks."""
-    group_size: PositiveInt = 8
+    group_size: Count = 8
     """Completions of each prompt: the G of GRPO, usually 8 to 16."""
     max_new_tokens: PositiveInt | None = None
     """The longest completion. Default: 1024, or less to fit the context."""
@@ -139,7 +146,7 @@ class EvaluationSettings(Section):
     """Steps between evaluations; 0 for none. Default: 10 with --eval-data, and otherwise 0."""
     eval_rows: PositiveInt | None = None
     """Use only so many rows of each set. Default: all; of --data, a tenth and at most 128."""
-    eval_samples: PositiveInt = 1
+    eval_samples: Count = 1
     """Completions of each prompt: the k of pass@k."""
     eval_temperature: NonNegativeFloat | None = None
     """The temperature in evaluation; 0 is greedy. Default: --temperature."""
@@ -194,7 +201,7 @@ class ObjectiveSettings(Section):
     kl_coef: NonNegativeFloat = 0
     """The weight of the KL term, against the model that the run started from."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
-    """Which of Schulman's estimators the KL term uses. GRPO's paper has k3."""
+    """Which of Schulman's estimators the KL term uses. GRPO's paper has k3. k1 takes k2's gradient."""
     entropy_coef: NonNegativeFloat = 0
     """The weight of the entropy bonus."""
     correction: Literal["truncate", "mask", "none"] = "truncate"
@@ -219,17 +226,17 @@ class ObjectiveSettings(Section):
 class LayoutSettings(Section):
     """Layout (ranks that are left over are data-parallel)"""
 
-    tp: PositiveInt = 1
+    tp: Count = 1
     """Tensor parallelism, with sequence parallelism."""
-    pp: PositiveInt = 1
+    pp: Count = 1
     """Pipeline parallelism."""
-    cp: PositiveInt = 1
+    cp: Count = 1
     """Context parallelism."""
-    ep: PositiveInt = 1
+    ep: Count = 1
     """Expert parallelism."""
-    etp: PositiveInt = 1
+    etp: Count = 1
     """Tensor parallelism within each expert."""
-    rollout_tp: PositiveInt | None = None
+    rollout_tp: Count | None = None
     """Ranks in each vLLM replica. Default: 1 on a CPU, --tp on GPUs."""
     recompute: Literal["none", "selective", "full"] = "none"
     """Recompute activations in the backward pass, to save memory."""
@@ -315,8 +322,8 @@ class Settings(Section):
             return Settings.model_validate(nested)
         except ValidationError as error:
             first = error.errors()[0]
-            problem = first["msg"].replace("Input should", "should").removeprefix("Value error, ")
-            raise UserError(f"{flag(str(first['loc'][1]))} {problem}, not {first['input']!r}.") from error
+            problem = re.sub(r"^(Input|String) should|^Value error,", "should", first["msg"])
+            raise UserError(f"{flag(str(first['loc'][1]))} {problem}, not {shown(first['input'])}.") from error
 
     def flat(self) -> dict[str, Any]:
         """As config.yaml has them."""

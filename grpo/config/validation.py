@@ -6,21 +6,30 @@ from grpo.config.parts import Config
 from grpo.config.schema import flag
 from megatron_bridge.errors import UserError
 from megatron_bridge.lora.factors import factors_of
-from megatron_bridge.options import check_dispatcher, check_megatron_fields
+from megatron_bridge.megatron_fields import check_dispatcher, check_megatron_fields
 from megatron_bridge.quantization.formats import check_fp8
 from megatron_bridge.spec.architecture import Architecture
 from megatron_bridge.spec.kernels import is_installed
 from megatron_bridge.spec.layout import Layout
 
+MOST_SAMPLES = 2**24  # in a step
 
-def check_training(config: Config, model: Architecture, layout: Layout, device: str) -> None:
+
+def check_training(config: Config, model: Architecture, layout: Layout) -> None:
     _check_objective(config)
-    _check_model(config, model, layout, device)
+    _check_model(config, model, layout)
     settings = config.settings
     if settings.run.steps is not None and settings.run.epochs is not None:
         raise UserError("Both --steps and --epochs are given. Keep one.")
+
+
+def check_installation(config: Config, device: str) -> None:
+    """Only the machine that trains can tell."""
+    if config.model.fp8 and (device != "cuda" or not is_installed("transformer_engine")):
+        raise UserError("--fp8 needs a GPU and Transformer Engine. Use the Docker image, or leave it out.")
+    check_dispatcher(config.model.megatron)
     for key, library in (("quantize", "modelopt"), ("wandb_project", "wandb")):
-        if settings.flat()[key] and not is_installed(library):
+        if config.settings.flat()[key] and not is_installed(library):
             raise UserError(f"{flag(key)} needs the library {library}. Install it, or run make setup.")
 
 
@@ -30,6 +39,8 @@ def _check_objective(config: Config) -> None:
         raise UserError(
             "--group-size must be 2 or more: an advantage compares a completion with the others of its prompt."
         )
+    if config.generation.prompts_per_step * sampling.group_size > MOST_SAMPLES:
+        raise UserError(f"--prompts-per-step x --group-size may be at most {MOST_SAMPLES:,}. Lower one.")
     if not sampling.temperature:
         raise UserError("--temperature must be above 0 to train. --eval-temperature 0 evaluates greedily.")
     if not config.is_replay and config.batching.updates_per_step > config.generation.prompts_per_step:
@@ -45,18 +56,15 @@ def _check_objective(config: Config) -> None:
         raise UserError(f"--loss {name} has no clipped surrogate for --dual-clip to change. Leave it out.")
 
 
-def _check_model(config: Config, model: Architecture, layout: Layout, device: str) -> None:
+def _check_model(config: Config, model: Architecture, layout: Layout) -> None:
     options = config.model
     for key in ("freeze_router", "router_replay"):
         if getattr(config.settings.model, key) and not model.expert_layers:
             raise UserError(f"{flag(key)} is for models with experts, and this one has none. Leave it out.")
     if options.fp8:
-        if device != "cuda" or not is_installed("transformer_engine"):
-            raise UserError("--fp8 needs a GPU and Transformer Engine. Use the Docker image, or leave it out.")
         check_fp8(model, layout)
     if options.quantize and (options.lora or options.muon):
         raise UserError("--quantize trains the whole model with Adam. Leave out --lora-rank and --optimizer muon.")
     if options.lora and not factors_of(model):
         raise UserError("This model has no attention or MLP for --lora-rank to adapt. Leave it out.")
-    check_megatron_fields(options.megatron)
-    check_dispatcher(options.megatron)
+    check_megatron_fields(options.megatron, config.batching.replays_routes)

@@ -8,13 +8,16 @@ from typing import Any
 import yaml
 
 from grpo.config.schema import SECTION_OF
-from megatron_bridge.errors import UserError, did_you_mean
+from megatron_bridge.errors import UserError, did_you_mean, shown
 
 RECIPES = {
     file.name.removesuffix(".yaml"): file
     for file in sorted(resources.files("grpo.config.recipes").iterdir(), key=lambda file: file.name)
     if file.name.endswith(".yaml")
 }
+LARGEST_FILE = 1 << 20  # bytes
+MOST_VALUES = 100_000  # with aliases spelt out
+DEEPEST_NESTING = 32
 
 
 class _Loader(yaml.SafeLoader):
@@ -40,16 +43,41 @@ _Loader.add_implicit_resolver(
 )
 
 
+def _check_size(text: str | bytes, name: str) -> None:
+    """From the parser's events, so before anything is built."""
+    values = 0
+    size_of_anchor: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []  # each with its anchor, and the values before it
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            is_inside_itself = any(anchor == event.anchor for anchor, _ in open_collections)
+            values += MOST_VALUES if is_inside_itself else size_of_anchor.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_collections.pop()
+            size_of_anchor[anchor] = values - before
+        values += 1
+        if values > MOST_VALUES or len(open_collections) > DEEPEST_NESTING:
+            limits = f"{MOST_VALUES:,} values, with its aliases spelt out, or is nested over {DEEPEST_NESTING} deep"
+            raise UserError(f"{name} has over {limits}. Simplify it.")
+
+
 def parse_yaml(text: str | bytes, name: str) -> dict[str, Any]:
+    if len(text) > LARGEST_FILE:
+        raise UserError(f"{name} is larger than the limit of {LARGEST_FILE >> 20} MiB. Check that it is the config.")
     try:
+        _check_size(text, name)
         values = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{name}, line {line}: {error.problem}. It must be YAML, with `key: value` lines.") from error
     except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{name} can't be read ({str(error).splitlines()[0]}). Save it as YAML, in UTF-8.") from error
+        raise UserError(
+            f"{name} can't be read ({str(error).splitlines()[0]:.200}). Save it as YAML, in UTF-8."
+        ) from error
     if not isinstance(values, dict | None):
-        raise UserError(f"{name} must hold `key: value` pairs, not {values!r}.")
+        raise UserError(f"{name} must hold `key: value` pairs, not {shown(values)}.")
     return values or {}
 
 
@@ -57,13 +85,14 @@ def _keys_checked(values: dict[str, Any], name: str) -> dict[str, Any]:
     values = {str(key).replace("-", "_"): value for key, value in values.items()}
     for key in values:
         if key not in SECTION_OF and key != "recipe":
-            raise UserError(f"Unknown key '{key}' in {name}.{did_you_mean(key.lower(), SECTION_OF)} See --help.")
+            raise UserError(f"Unknown key {shown(key)} in {name}.{did_you_mean(key.lower(), SECTION_OF)} See --help.")
     return values
 
 
 def read_config_file(path: str | Path) -> dict[str, Any]:
     try:
-        return _keys_checked(parse_yaml(Path(path).read_bytes(), str(path)), str(path))
+        with open(path, "rb") as stream:
+            return _keys_checked(parse_yaml(stream.read(LARGEST_FILE + 1), str(path)), str(path))
     except OSError as error:
         raise UserError(f"The config file {path} can't be read ({error.strerror}). Check the path.") from error
 

@@ -1,29 +1,43 @@
 """Which prompts come next. The order follows from the seed, so one number says where a run is."""
 
-from dataclasses import dataclass, replace
+import logging
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from grpo.data.prompts import Prompt, Tokenizer
-from grpo.data.row_store import RowSource
+from grpo.data.prompts import BadPromptError, Prompt, Tokenizer
+from grpo.data.row_store import SKIP_ADVICE, RowStore
 from megatron_bridge.errors import UserError
 from megatron_bridge.packing.sequence import Ids
 
-SCAN = 1000  # if this many rows, from all over the data, are too long, the limit is wrong
+SCAN = 2000  # rows, from all over the data, that are tokenized at launch
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class PromptSet:
-    """Some rows of a source, without those that are too long."""
+    """Some rows of a store, without those that are too long, or that the model would not see as they are."""
 
     name: str
-    rows: RowSource
+    rows: RowStore
     indices: Ids
     tokenizer: Tokenizer
     max_tokens: int
+    bad_rows: set[int] = field(default_factory=set)  # that have been met
+
+    @property
+    def scanned(self) -> Ids:
+        return self.indices[:: len(self.indices) // SCAN + 1]
 
     def get(self, index: int) -> Prompt | None:
-        prompt = self.tokenizer.prompt(self.rows[int(index)])
+        try:
+            prompt = self.tokenizer.prompt(self.rows[int(index)])
+        except BadPromptError as error:
+            if not self.bad_rows:
+                log.warning("%s Such rows are dropped, and counted in data/dropped_prompts.", error)
+            self.bad_rows.add(int(index))
+            return None
         if len(prompt.ids) > self.max_tokens:
             return None
         return replace(prompt, row_number=int(index))
@@ -32,11 +46,24 @@ class PromptSet:
         return list(filter(None, map(self.get, self.indices)))
 
     def check(self) -> None:
-        sample = self.indices[:: len(self.indices) // SCAN + 1]
-        if not any(self.get(index) for index in sample):
-            shortest = min(len(self.tokenizer.prompt(self.rows[int(index)]).ids) for index in sample)
+        lengths = []
+        errors = []
+        for index in self.scanned:
+            try:
+                lengths.append(len(self.tokenizer.prompt(self.rows[int(index)]).ids))
+            except BadPromptError as error:
+                if not self.tokenizer.reading.skip_bad_rows:
+                    raise UserError(f"{error} {SKIP_ADVICE}") from error
+                errors.append(error)
+        if not lengths:
+            raise UserError(f"Every row of {self.rows.name} is bad. The first: {errors[0]}")
+        if errors:
+            log.warning(
+                "%d of %d prompts are bad, and are skipped. The first: %s", len(errors), len(self.scanned), errors[0]
+            )
+        if min(lengths) > self.max_tokens:
             raise UserError(
-                f"The prompts of {self.rows.name} have {shortest} tokens or more, and --max-prompt-tokens is "
+                f"The prompts of {self.rows.name} have {min(lengths)} tokens or more, and --max-prompt-tokens is "
                 f"{self.max_tokens}. Raise it."
             )
 
@@ -56,7 +83,7 @@ class DataLoader:
         return self.position / len(self.order)
 
     def draw(self, count: int) -> tuple[list[Prompt], int]:
-        """The next prompts, and how many were dropped on the way for being too long."""
+        """The next prompts, and how many were dropped on the way."""
         drawn = list[Prompt]()
         start = self.position
         while len(drawn) < count:

@@ -8,63 +8,56 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from grpo.data.readers import SUFFIXES, Records, numbered, records_of
-from grpo.data.rows import ColumnChoice
+from grpo.data.file_choice import choose_files, choose_split, data_files_in, split_of
+from grpo.data.readers import SUFFIXES, numbered, records_of
+from grpo.data.rows import ColumnChoice, Records
+from grpo.data.text_files import format_of
 from grpo.types import PYTHON_LABEL
 from megatron_bridge.errors import UserError
 
 _HUB = re.compile(r"(?P<path>[\w.-]+/[\w.-]+)(?::(?P<name>[\w.-]+))?(?:@(?P<split>\S+))?")
-_SPLITS = {False: ("train",), True: ("validation", "val", "dev", "eval", "test")}  # by whether it is for evaluation
-_NOT_DATA = ("dataset_info.json", "dataset_infos.json")
 
 
 class LocatedData(NamedTuple):
     parts: Iterator[tuple[str, Records]]  # each file's name and records; nothing is read until they are
+    files: list[str]  # or else the data set, with its split
     version: str  # changes when the data does
     size: int  # bytes, roughly
+    is_for_training: bool = False  # it was chosen for want of an evaluation split
+
+
+def is_on_the_hub(value: str) -> bool:
+    path = Path(value)
+    return bool(_HUB.fullmatch(value)) and not path.exists() and format_of(path) not in SUFFIXES
 
 
 def locate(value: str, for_evaluation: bool, columns: ColumnChoice, encoding: str | None) -> LocatedData:
     path = Path(value)
-    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-        return _data_set(value, for_evaluation, saved=True)
-    if path.is_dir():
-        files = _of_split(path, list(_data_files_in(path)), for_evaluation)
-    elif path.exists():
-        files = [path]
-    else:
-        files = [Path(name) for name in glob.glob(value, recursive=True) if Path(name).is_file()]
+    if (path / "state.json").exists() or (path / "dataset_dict.json").exists() or is_on_the_hub(value):
+        return _data_set(value, for_evaluation, saved=path.exists())
+    files = files_of(value, for_evaluation)
     if not files:
-        if _HUB.fullmatch(value) and not path.exists() and path.suffix.lower() not in SUFFIXES:
-            return _data_set(value, for_evaluation, saved=False)
         problem = f"has no file of a known format ({', '.join(SUFFIXES)})" if path.is_dir() else "does not exist"
         raise UserError(f"The data {value} {problem}. Give a file, a folder, a glob in quotes, or a hub data set.")
     stats = {file: file.stat() for file in sorted(files)}
     return LocatedData(
-        ((str(file), records_of(file, columns, encoding)) for file in stats),
-        repr([(str(file.resolve()), stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]),
-        sum(stat.st_size for stat in stats.values()),
+        parts=((str(file), records_of(file, columns, encoding)) for file in stats),
+        files=[str(file.resolve()) for file in stats],
+        version=repr([(str(file.resolve()), stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]),
+        size=sum(stat.st_size for stat in stats.values()),
+        is_for_training=path.is_dir() and all(split_of(file.relative_to(path)) != "evaluation" for file in files),
     )
 
 
-def _data_files_in(folder: Path) -> Iterator[Path]:
-    for file in folder.rglob("*"):
-        is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-        if file.suffix.lower() in SUFFIXES and file.name not in _NOT_DATA and not is_hidden:
-            yield file
-
-
-def _of_split(folder: Path, files: list[Path], for_evaluation: bool) -> list[Path]:
-    """A folder with train.parquet and test.parquet must not be trained on whole."""
-
-    def named(split: str) -> list[Path]:
-        return [file for file in files if split in re.split(r"[^a-z]+", str(file.relative_to(folder)).lower())]
-
-    for split in _SPLITS[for_evaluation]:
-        if named(split):
-            return named(split)
-    others = set(itertools.chain.from_iterable(map(named, _SPLITS[not for_evaluation])))
-    return [file for file in files if file not in others] or files
+def files_of(value: str, for_evaluation: bool) -> list[Path]:
+    path = Path(value)
+    if path.is_dir():
+        return choose_files(value, path, list(data_files_in(path)), for_evaluation)
+    if path.exists():
+        return [path]
+    matches = [Path(name) for name in glob.glob(value, recursive=True) if Path(name).is_file()]
+    fixed_parts = itertools.takewhile(lambda part: not glob.has_magic(part), path.parts)
+    return choose_files(value, Path(*fixed_parts), matches, for_evaluation, is_glob=True)
 
 
 def locate_object(label: str, data: Any, for_evaluation: bool) -> LocatedData:
@@ -72,7 +65,7 @@ def locate_object(label: str, data: Any, for_evaluation: bool) -> LocatedData:
     if data is None:
         raise UserError(f"The data {label} was a Python object. Start this run from its script, or give --data.")
     if isinstance(data, list | tuple):
-        return LocatedData(iter([(label, numbered(data))]), version="", size=0)
+        return LocatedData(iter([(label, numbered(data))]), files=[label], version="", size=0)
     name = label.removeprefix(PYTHON_LABEL)
     datasets = sys.modules.get("datasets")  # if the script has not imported it, this is none of its data sets
     if datasets and isinstance(data, datasets.Dataset | datasets.DatasetDict):
@@ -92,16 +85,20 @@ def _data_set(value: str, for_evaluation: bool, saved: bool) -> LocatedData:
             f"The data {value} is no file here, and could not be loaded as a data set ({str(error).strip()[:300]}). "
             "Check the path, or write OWNER/NAME[:CONFIG][@SPLIT]."
         ) from error
-    return _rows_of_data_set(value, found, for_evaluation, value + ("/{}" if saved else "@{}"))
+    return _rows_of_data_set(value, found, for_evaluation, value.rstrip("/") + ("/{}" if saved else "@{}"))
 
 
 def _rows_of_data_set(name: str, data_set: Any, for_evaluation: bool, naming_a_split: str) -> LocatedData:
+    is_for_training = False
     if isinstance(data_set, dict):
-        splits = [split for split in _SPLITS[for_evaluation] if split in data_set] or list(data_set)
-        if len(splits) > 1 and splits[0] not in _SPLITS[for_evaluation]:
-            example = naming_a_split.replace("{}", splits[0])
+        split = choose_split(list(data_set), for_evaluation)
+        if split is None:
+            example = naming_a_split.replace("{}", next(iter(data_set), "train"))
             raise UserError(f"{name} has the splits {', '.join(data_set)}. Choose one, as in {example}.")
-        data_set = data_set[splits[0]]
+        data_set = data_set[split]
+        name = naming_a_split.replace("{}", split)
+        is_for_training = split_of(Path(split)) != "evaluation"
     if data_set.format["type"] in ("torch", "numpy", "pandas", "arrow"):
         data_set = data_set.with_format(None)
-    return LocatedData(iter([(name, numbered(data_set))]), data_set._fingerprint, data_set.data.nbytes)
+    parts = iter([(name, numbered(data_set))])
+    return LocatedData(parts, [name], data_set._fingerprint, data_set.data.nbytes, is_for_training)

@@ -1,21 +1,21 @@
 """--preview: the first prompts exactly as the model will see them, and how long prompts are."""
 
+import itertools
+import sys
+from dataclasses import replace
+
 import numpy as np
 
-from grpo.data.loader import SCAN, PromptSet
-from grpo.data.prompts import Prompt
+from grpo.data.loader import PromptSet
 
 
 def preview(prompts: PromptSet, count: int) -> str:
-    def tokenized(index: int) -> Prompt:
-        return prompts.tokenizer.prompt(prompts.rows[int(index)])
-
+    of_any_length = replace(prompts, max_tokens=sys.maxsize)
     lines = [f"{prompts.name}: {len(prompts.indices):,} rows of {prompts.rows.name}"]
-    for index in prompts.indices[:count]:
-        prompt = tokenized(index)
-        lines += [f"--- row {index + 1}, {len(prompt.ids)} tokens ---", prompt.text]
-        lines += [f"--- answer: {prompt.row.columns.get('answer')!r}"]
-    lengths = np.array([len(tokenized(index).ids) for index in prompts.indices[:: len(prompts.indices) // SCAN + 1]])
+    for prompt in itertools.islice(filter(None, map(of_any_length.get, prompts.indices)), max(count, 0)):
+        lines += [f"--- row {(prompt.row_number or 0) + 1}, {len(prompt.ids)} tokens ---", prompt.text]
+        lines += [f"--- answer: {prompt.row.columns.get('answer')!r:.2000}"]
+    lengths = np.array([len(prompt.ids) for prompt in filter(None, map(of_any_length.get, prompts.scanned))])
     lines += [
         "",
         f"Tokens in {len(lengths):,} prompts: {lengths.min()} at least, median {np.median(lengths):.0f}, "

@@ -1,78 +1,173 @@
 """Rows -> token ids, once. From here to the loss nothing is tokenized again."""
 
+import logging
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
 from grpo.config.schema import DataSettings
+from grpo.data.messages import Messages
 from grpo.data.rows import Row
-from megatron_bridge.errors import UserError
+from grpo.data.tokenizer_files import load_tokenizer, template_variables
+from grpo.thinking import CLOSES_THINKING, OPENS_THINKING
+from megatron_bridge.errors import UserError, did_you_mean, shown
 from megatron_bridge.packing.sequence import Ids
 from megatron_bridge.source import Source
 
+log = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
+
+class BadPromptError(UserError):
+    """The model would not see this row as it is."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Prompt:
     row: Row
     text: str  # exactly as the model sees it
     ids: Ids
+    ends_in_thinking: bool
     row_number: int | None = None  # in its data, counted from 0
 
 
 class Tokenizer:
-    def __init__(self, source: Source, data: DataSettings) -> None:
-        self.inner = _load(source.folder)
-        self.data = data
-        self.end_tokens = sorted(source.end_tokens | {self.inner.eos_token_id} - {None})
+    def __init__(self, source: Source, reading: DataSettings, is_tolerant: bool = False) -> None:
+        """A run that began in format 1 `is_tolerant`: what it was not refused for then is only warned of."""
+        self.inner = load_tokenizer(source.folder)
+        self.reading = reading
+        self.is_tolerant = is_tolerant
+        self.warnings: set[str] = set()
+        self.model_vocab = source.architecture.vocab
         # The model's rows past the tokenizer's last id are padding: never sampled, and not in the softmax.
         known = max(self.inner.get_vocab().values()) + 1
-        self.vocab = known if known < source.architecture.vocab else None
-        self.model_vocab = source.architecture.vocab
-        for key in data.chat_template_args:
-            if not data.chat_template or key not in str(self.inner.chat_template):
+        self.vocab = known if known < self.model_vocab else None
+        self.end_tokens = self._end_tokens(source)
+        self.hidden_tokens = self._hidden_tokens()
+        self.uses_template = bool(self.inner.chat_template and reading.chat_template)
+        self.variables = template_variables(self.inner) if self.uses_template else set()
+        self._check_template_arguments()
+
+    def _end_tokens(self, source: Source) -> list[int]:
+        tokens = source.end_tokens | ({self.inner.eos_token_id} - {None})
+        for token in tokens:
+            if not 0 <= token < self.model_vocab:
                 raise UserError(
-                    f"--chat-template-args sets {key}, which this model's chat template does not use. Leave it out."
+                    f"The model's end token {token} is not among its {self.model_vocab} ids. Mend eos_token_id in "
+                    f"config.json or generation_config.json, or the tokenizer's eos_token, in {source.folder}."
                 )
+        return sorted(tokens)
+
+    def _hidden_tokens(self) -> set[int]:
+        """The special tokens, but for tags such as <think> and </think>, which a reward must see."""
+        special = {token.content: id_ for id_, token in self.inner.added_tokens_decoder.items() if token.special}
+        special |= dict(zip(self.inner.all_special_tokens, self.inner.all_special_ids, strict=True))
+        hidden = {self.inner.bos_token_id, self.inner.eos_token_id, self.inner.pad_token_id} - {None}
+        for text, token in special.items():
+            is_tag = f"{text[0]}/{text[1:]}" in special or re.sub(r"(?<=\A.)/", "", text) in special.keys() - {text}
+            if not (is_tag or OPENS_THINKING.fullmatch(text) or CLOSES_THINKING.fullmatch(text)):
+                hidden.add(token)
+        return hidden
+
+    def _check_template_arguments(self) -> None:
+        for key, value in self.reading.chat_template_args.items():
+            if key not in self.variables or key == "messages":
+                hint = did_you_mean(key, self.variables - {"messages"})
+                problem = f"--chat-template-args sets {key}, which this model's chat template does not use.{hint}"
+                if not self.is_tolerant:
+                    raise UserError(f"{problem} Correct it, or leave it out: '{{}}' replaces a recipe's.")
+                log.warning("%s", problem)
+            if isinstance(value, str) and value.lower() in ("true", "false") and not self.is_tolerant:
+                raise UserError(f"--chat-template-args sets {key} to the text '{value}'. Leave out the quotes.")
 
     def prompt(self, row: Row) -> Prompt:
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-        if self.data.system_prompt is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.data.system_prompt}, *messages]
-        if self.inner.chat_template and self.data.chat_template:
-            options = {"tokenize": False, "add_generation_prompt": True, **self.data.chat_template_args}
-            try:
-                text = self.inner.apply_chat_template(messages, **options)
-            except TemplateError as error:
-                raise UserError(
-                    f"The chat template refuses the prompt {messages!r:.200}: {error}. Change its roles."
-                ) from error
+        if self.reading.system_prompt is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.reading.system_prompt}, *messages]
+        if row.tools and "tools" not in self.variables:
+            self._warn_once(f"{row.place} has tools, which no chat template shows to this model.", kind="tools")
+        if self.uses_template:
+            text = self._rendered(row, messages)
             ids = self.inner.encode(text, add_special_tokens=False)  # the template has put them in
+            self._check_round_trip(row, text, ids)
         else:
             plain = "\n\n".join(message["content"] for message in messages)
             ids = self.inner.encode(plain, add_special_tokens=not plain.startswith(self.inner.bos_token or "\0"))
+            self._check_round_trip(row, plain, ids)
             text = self.inner.decode(ids)
-        if max(ids) >= self.model_vocab:
-            raise UserError(
-                f"The tokenizer gives id {max(ids)}, and the model has {self.model_vocab}. Use its own tokenizer."
-            )
-        return Prompt(row, text, np.array(ids, np.int32))
+        if max(ids, default=self.model_vocab) >= self.model_vocab:
+            problem = f"the tokenizer gives an id beyond the model's {self.model_vocab}, or none"
+            raise BadPromptError(f"{row.place}: {problem}. Use the model's own tokenizer.")
+        return Prompt(
+            row=row, text=text, ids=np.array(ids, np.int32), ends_in_thinking=_ends_in_thinking(text, messages)
+        )
+
+    def _rendered(self, row: Row, messages: Messages) -> str:
+        is_continued = messages[-1]["role"] == "assistant"
+        options: dict[str, Any] = dict(add_generation_prompt=not is_continued, continue_final_message=is_continued)
+        options |= self.reading.chat_template_args
+        if row.tools:
+            options["tools"] = row.tools
+        try:
+            text: str = self.inner.apply_chat_template(messages, tokenize=False, **options)
+        except Exception as error:  # a template may raise anything
+            problem = f"the chat template refuses the prompt {shown(messages)}: {error!s:.200}"
+            raise BadPromptError(f"{row.place}: {problem}. Change its roles.") from error
+        for message in messages:
+            if message["role"] not in ("assistant", "tool") and not _is_in(message["content"], text):
+                raise BadPromptError(
+                    f"{row.place}: the chat template leaves out the message {shown(message['content'])}, whose role is "
+                    f"'{message['role']}'. Give it a role that the template knows, or use --no-chat-template."
+                )
+        return text
+
+    def _check_round_trip(self, row: Row, text: str, ids: list[int]) -> None:
+        decoded = self.inner.decode(ids, clean_up_tokenization_spaces=False)
+        if lost := _lost_characters(text, decoded):
+            problem = f"{row.place}: the tokenizer loses {shown(lost)}, and the model would read {shown(decoded)}."
+            if not self.is_tolerant:
+                raise BadPromptError(f"{problem} Use the model's own tokenizer, or change the text.")
+            self._warn_once(problem, kind="lost text")
+
+    def _warn_once(self, text: str, kind: str) -> None:
+        if kind not in self.warnings:
+            self.warnings.add(kind)
+            log.warning("%s", text)
 
     def completion(self, ids: Sequence[int]) -> str:
-        text: str = self.inner.decode(ids[:-1] if ids[-1] in self.end_tokens else ids, skip_special_tokens=True)
+        if ids[-1] in self.end_tokens:
+            ids = ids[:-1]
+        text: str = self.inner.decode([token for token in ids if token not in self.hidden_tokens])
         return text
 
 
-def _load(folder: Path) -> Any:
-    from transformers import AutoTokenizer
+def _is_in(content: str, text: str) -> bool:
+    """A template may take out a switch such as "/no_think", escape quotes, or change the spacing."""
+    if content.strip() in text:
+        return True
+    return all(word in text for word in re.findall(r"(?<![/\w])\w+", content))
 
-    advice = "Save the model's tokenizer into that folder."
-    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")):
-        raise UserError(f"{folder} has no tokenizer. {advice}")
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # tokenizers raises a bare Exception
-        raise UserError(f"The tokenizer in {folder} can't be loaded ({error}). {advice}") from error
+
+def _lost_characters(text: str, decoded: str) -> str:
+    """Another normal form, more spaces, and one kind of space for another are no loss."""
+    if text in decoded:
+        return ""
+    before, after = (" ".join(unicodedata.normalize("NFKC", each).split()) for each in (text, decoded))
+    lost = Counter(before) - Counter(after)
+    if lost[" "] <= len(re.findall(r"[>\]] ", before)):  # a special token may take the space after it
+        del lost[" "]
+    return "".join(lost)
+
+
+def _ends_in_thinking(text: str, messages: Messages) -> bool:
+    """A system prompt that only speaks of <think> does not open it."""
+    reply = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
+    if OPENS_THINKING.search(CLOSES_THINKING.split(reply)[-1]):
+        return True
+    before_reply = text.rstrip().removesuffix(reply.strip()).rstrip()[-16:]
+    opens = any(tag.end() == len(before_reply) for tag in OPENS_THINKING.finditer(before_reply))
+    return opens and not CLOSES_THINKING.search(reply)

@@ -7,73 +7,58 @@ import os
 import pickle
 import tempfile
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 import pyarrow
 from filelock import FileLock
 
 from grpo.config.schema import DataSettings
 from grpo.data.locate import LocatedData, locate, locate_object
-from grpo.data.readers import MAX_ROW, too_large
-from grpo.data.rows import ColumnChoice, Row
+from grpo.data.readers import numbered
+from grpo.data.rows import ColumnChoice, Row, UnreadableRow
+from grpo.data.text_files import MAX_ROW
 from grpo.types import PYTHON_LABEL
 from megatron_bridge.atomic import replacing
 from megatron_bridge.errors import UserError
 
 IN_MEMORY = 4 << 20  # bytes of data that each rank may simply hold
-CACHE_FORMAT = 2
+CACHE_FORMAT = 3
 ROWS_IN_A_BATCH = 1024
-
-# Each column of any row, with the place of the first row that lacks it, or "" if none does.
-MissingColumns = dict[str, str]
-
-
-class RowSource(Protocol):
-    name: str
-    missing_columns: MissingColumns
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int) -> Row: ...
+ARITHMETIC = "builtin:arithmetic"
+SKIP_ADVICE = "--skip-bad-rows leaves such rows out."
 
 
-class Arithmetic:
-    """Every sum of two numbers from 10 to 49."""
-
-    name = "builtin:arithmetic"
-    pairs = tuple(itertools.product(range(10, 50), repeat=2))
-
-    def __init__(self, columns: ColumnChoice) -> None:
-        self.columns = columns
-        self.missing_columns = {"answer": ""}
-        try:
-            self[0]
-        except ValueError as error:
-            raise UserError(f"{self.name}: {error}.") from error
-
-    def __len__(self) -> int:
-        return len(self.pairs)
-
-    def __getitem__(self, index: int) -> Row:
-        a, b = self.pairs[index]
-        return self.columns.row({"prompt": f"What is {a} + {b}?", "answer": str(a + b)})
+@dataclass(kw_only=True)
+class ConversionNotes:
+    # Each column of any row, with the place of the first row that lacks it, or "" if none does.
+    missing_columns: dict[str, str] = field(default_factory=dict)
+    skipped: int = 0
+    first_skipped: str = ""  # its place, and what is wrong with it
+    digest: str = ""  # of all rows
 
 
-class ArrowRows:
+class RowStore:
     """An Arrow file, read in place. Each row is one pickled cell.
 
     Typed columns, as `datasets` makes them, would force one type on a column: an answer "007" beside an answer 7
     would be changed or refused, and a row that lacks a column would get a null.
     """
 
-    def __init__(self, name: str, file: pyarrow.NativeFile) -> None:
+    def __init__(self, name: str, located: LocatedData, file: pyarrow.NativeFile) -> None:
         self.name = name
+        self.files = located.files
+        self.is_for_training = located.is_for_training
         reader = pyarrow.ipc.open_file(file)
-        self.cells = reader.read_all().column("row")
-        self.version = reader.schema.metadata[b"version"].decode()
-        _, notes = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
-        self.missing_columns: MissingColumns = json.loads(notes[b"missing_columns"])
+        table = reader.read_all()
+        self.cells = table.column("row")
+        self.keys: np.ndarray = table.column("key").to_numpy()  # of each row's prompt
+        self.is_current = reader.schema.metadata[b"version"].decode() == located.version
+        _, metadata = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
+        self.notes = ConversionNotes(**json.loads(metadata[b"notes"]))
+        self.missing_columns = self.notes.missing_columns
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -83,60 +68,106 @@ class ArrowRows:
 
 
 def open_rows(
-    name: str, reading: DataSettings, for_evaluation: bool = False, python_data: Mapping[str, Any] | None = None
-) -> RowSource:
-    columns = ColumnChoice(reading.prompt_column, reading.answer_column, reading.prompt_template)
-    if name == Arithmetic.name:
-        return Arithmetic(columns)
-    if name.startswith(PYTHON_LABEL):
+    name: str,
+    reading: DataSettings,
+    for_evaluation: bool = False,
+    python_data: Mapping[str, Any] | None = None,
+    needed_columns: frozenset[str] = frozenset(),
+) -> RowStore:
+    """With --skip-bad-rows, a row that lacks one of `needed_columns` is bad too."""
+    columns = ColumnChoice.of(reading)
+    if name == ARITHMETIC:
+        located = _arithmetic()
+    elif name.startswith(PYTHON_LABEL):
         located = locate_object(name, (python_data or {}).get(name), for_evaluation)
     else:
         located = locate(name, for_evaluation, columns, reading.encoding)
+    conversion = _Conversion(name, located, columns, reading.skip_bad_rows, sorted(needed_columns))
     if located.size <= IN_MEMORY:
         memory = pyarrow.BufferOutputStream()
-        _convert(name, located, columns, memory)
-        return ArrowRows(name, pyarrow.BufferReader(memory.getvalue()))
+        conversion.write(memory)
+        return RowStore(name, located, pyarrow.BufferReader(memory.getvalue()))
 
-    key = repr((CACHE_FORMAT, os.path.abspath(name), for_evaluation, columns, reading.encoding))
+    key = repr((CACHE_FORMAT, located.files, columns, reading.encoding, reading.skip_bad_rows, conversion.needed))
     file = _cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:24]
     with FileLock(file.with_suffix(".lock")):  # the first rank converts, and the others wait
-        if not file.exists() or ArrowRows(name, pyarrow.memory_map(str(file))).version != located.version:
+        if not file.exists() or not RowStore(name, located, pyarrow.memory_map(str(file))).is_current:
             with replacing(file) as partial:
-                _convert(name, located, columns, str(partial))
-        return ArrowRows(name, pyarrow.memory_map(str(file)))
+                conversion.write(str(partial))
+        return RowStore(name, located, pyarrow.memory_map(str(file)))
 
 
-def _convert(name: str, located: LocatedData, columns: ColumnChoice, sink: Any) -> None:
-    schema = pyarrow.schema({"row": pyarrow.large_binary()}, metadata={"version": located.version})
-    missing_columns: MissingColumns = {}
-    with pyarrow.ipc.new_file(sink, schema) as writer:
-        for cells in itertools.batched(_cells(name, located, columns, missing_columns), ROWS_IN_A_BATCH):
-            writer.write_batch(pyarrow.record_batch([cells], schema))
-        notes = {"missing_columns": json.dumps(missing_columns)}  # known only now
-        writer.write_batch(pyarrow.record_batch([[]], schema), custom_metadata=notes)
+def _arithmetic() -> LocatedData:
+    """Every sum of two numbers from 10 to 49."""
+    pairs = itertools.product(range(10, 50), repeat=2)
+    records = ({"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in pairs)
+    return LocatedData(iter([(ARITHMETIC, numbered(records))]), files=[ARITHMETIC], version="", size=0)
 
 
-def _cells(name: str, located: LocatedData, columns: ColumnChoice, missing_columns: MissingColumns) -> Iterator[bytes]:
-    """Checks each row, and fills in `missing_columns` on the way."""
-    first_place = ""
-    for file, records in located.parts:
-        for place, record in records:
-            try:
-                row = columns.row(record)
-                cell = pickle.dumps((row.prompt, row.columns))
-            except (ValueError, TypeError, AttributeError, pickle.PicklingError) as error:
-                raise UserError(f"{file}, {place}: {error}.") from error
-            if len(cell) > MAX_ROW:
-                raise too_large(file, place)
-            if row.columns.keys() != missing_columns.keys():
-                for column in row.columns:
-                    missing_columns.setdefault(column, first_place)
-                for column in missing_columns.keys() - row.columns.keys():
-                    missing_columns[column] = missing_columns[column] or f"{file}, {place}"
-            first_place = first_place or f"{file}, {place}"
-            yield cell
-    if not first_place:
-        raise UserError(f"The data {name} has no rows.")
+@dataclass
+class _Conversion:
+    name: str
+    located: LocatedData
+    columns: ColumnChoice
+    skips_bad_rows: bool
+    needed: list[str]
+    notes: ConversionNotes = field(default_factory=ConversionNotes)
+
+    def write(self, sink: Any) -> None:
+        types = {"row": pyarrow.large_binary(), "key": pyarrow.uint64()}
+        schema = pyarrow.schema(types, metadata={"version": self.located.version})
+        with pyarrow.ipc.new_file(sink, schema) as writer:
+            for cells_and_keys in itertools.batched(self._cells_and_keys(), ROWS_IN_A_BATCH):
+                writer.write_batch(pyarrow.record_batch(list(zip(*cells_and_keys, strict=True)), schema))
+            metadata = {"notes": json.dumps(asdict(self.notes))}  # known only now
+            writer.write_batch(pyarrow.record_batch([[], []], schema), custom_metadata=metadata)
+
+    def _cells_and_keys(self) -> Iterator[tuple[bytes, int]]:
+        digest = hashlib.sha256()
+        first_place = ""
+        for file, records in self.located.parts:
+            for place_in_file, record in records:
+                place = f"{file}, {place_in_file}"
+                try:
+                    row = self._checked(record, place)
+                    cell = pickle.dumps(tuple(row))
+                    if len(cell) > MAX_ROW:
+                        raise ValueError(f"the row is larger than the limit of {MAX_ROW >> 20} MiB. Split it")
+                    digest.update(ascii((row.key, row.columns)).encode())
+                except (ValueError, TypeError, AttributeError, pickle.PicklingError) as error:
+                    self._refuse_or_skip(f"{place}: {error}.")
+                    continue
+                self._note_columns(row, first_place)
+                first_place = first_place or place
+                yield cell, row.key
+        self.notes.digest = digest.hexdigest()[:16]
+        if self.notes.skipped and not first_place:
+            raise UserError(f"Every row of {self.name} is bad. The first: {self.notes.first_skipped}")
+        if not first_place:
+            raise UserError(f"The data {self.name} has no rows. Add some, or give other data.")
+
+    def _checked(self, record: Any, place: str) -> Row:
+        if isinstance(record, UnreadableRow):
+            raise ValueError(record.why)
+        row = self.columns.row(record, place)
+        for column in self.needed if self.skips_bad_rows else ():
+            if column not in row.columns:
+                raise ValueError(f"there is no {column}, and a reward needs it")
+        return row
+
+    def _refuse_or_skip(self, problem: str) -> None:
+        if not self.skips_bad_rows:
+            raise UserError(f"{problem} {SKIP_ADVICE}")
+        self.notes.skipped += 1
+        self.notes.first_skipped = self.notes.first_skipped or problem
+
+    def _note_columns(self, row: Row, first_place: str) -> None:
+        missing = self.notes.missing_columns
+        if row.columns.keys() != missing.keys():
+            for column in row.columns:
+                missing.setdefault(column, first_place)
+            for column in missing.keys() - row.columns.keys():
+                missing[column] = missing[column] or row.place
 
 
 def _cache_folder() -> Path:

@@ -1,28 +1,43 @@
 """One record of data -> a prompt, and the columns that rewards are given."""
 
 import functools
-import json
+import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from grpo.config.schema import DataSettings
+from grpo.data.messages import Messages, checked_prompt, checked_text, tools_of
+from grpo.data.template import PromptTemplate
 from megatron_bridge.errors import did_you_mean
-
-Messages = list[dict[str, Any]]
 
 # The names that verl, TRL, NeMo RL and GSM8K use. Of the answers, the first that is there counts.
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "input", "instruction", "query")
 ANSWER_COLUMNS = ("answer", "ground_truth", "expected_answer", "final_answer", "solution", "output", "target")
+DIALOGUE_COLUMNS = ("messages", "conversation", "conversations")  # whose last reply is a worked solution
+MEDIA_COLUMNS = frozenset(("image", "images", "video", "videos", "audio", "audios"))
+_MEDIA_FILE = re.compile(
+    r"\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|webm|mov|avi|wav|flac|ogg)\b|\A(https?|data):|\A[\w+/=]{200}", re.I
+)
+DEEPEST_NESTING = 64
+LONGEST_INTEGER = 10**4000  # Python refuses to print much longer ones
 
-# {column}, unless it is the argument of a LaTeX command: "\boxed{answer}" must not give the answer away.
-_PLACEHOLDER = re.compile(r"\\[A-Za-z]+(?:\{\w*\})+|\{([A-Za-z_]\w*)\}")
-_CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+Records = Iterator[tuple[str, Any]]  # "line 3" or "row 3", and the record
+
+
+class UnreadableRow(NamedTuple):
+    """In the place of a record, from a reader that can go on after it."""
+
+    why: str
 
 
 class Row(NamedTuple):
-    prompt: str | Messages
+    prompt: str | Messages  # a last message of the assistant's is to be continued
     columns: dict[str, Any]  # the others, under their own names and in lower case; `answer` if one was found
+    tools: list[dict[str, Any]] | None = None
+    key: int = 0  # a hash of what it asks, which no template, case or spacing changes
+    place: str = ""  # its file and line
 
 
 @dataclass(frozen=True)
@@ -31,31 +46,47 @@ class ColumnChoice:
 
     prompt: str | None = None
     answer: str | None = None
-    template: str | None = None
+    template: PromptTemplate | None = None
+
+    @staticmethod
+    def of(reading: DataSettings) -> "ColumnChoice":
+        template = None if reading.prompt_template is None else PromptTemplate.of(reading.prompt_template)
+        return ColumnChoice(reading.prompt_column, reading.answer_column, template)
 
     @property
-    def placeholders(self) -> set[str]:
-        return {name.lower() for name in _PLACEHOLDER.findall(self.template or "") if name}
+    def placeholders(self) -> tuple[str, ...]:
+        return self.template.names if self.template else ()
 
     def is_header(self, cells: Iterable[str]) -> bool:
         wanted = {self.prompt.lower()} if self.prompt else {*PROMPT_COLUMNS, *self.placeholders}
         return any(cell.strip().lower() in wanted for cell in cells)
 
-    def row(self, record: Any) -> Row:
+    def row(self, record: Any, place: str = "") -> Row:
         """Raises ValueError, with the cause and the fix, for a record that can't be used."""
+        _check_size(record, depth=0)
         if not isinstance(record, dict):
             raise ValueError(f'a row must be an object such as {{"prompt": ..., "answer": ...}}, not {record!r:.40}')
         aliases = _aliases(tuple(record))
         columns = {alias: record[key] for key, alias in aliases} | record
+        for media in sorted(MEDIA_COLUMNS & columns.keys()):
+            if _is_media(columns[media]):
+                raise ValueError(f"it has '{media}', and the model is given text only. Remove or rename that column")
         name = self._prompt_column(columns)
-        prompt = _checked_prompt(name, columns[name]) if name else ""
+        prompt = checked_prompt(name, columns[name]) if name else ""
         answer = self._answer(columns)
-        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":  # a worked example, as NeMo RL stores it
-            reply = prompt.pop()
-            if answer is None:
-                answer = reply["content"]
-        if self.template is not None:
-            prompt = self._filled(prompt, columns)
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            is_worked_solution = answer is None or name in DIALOGUE_COLUMNS  # as NeMo RL stores it
+            if is_worked_solution or not prompt[-1]["content"].strip():
+                reply = prompt.pop()
+                if answer is None and reply["content"].strip():
+                    answer = reply["content"]
+        asked = [prompt] if isinstance(prompt, str) else _questions_of(prompt)
+        if self.template:
+            values = self._template_values(name, columns)
+            asked += values.values()
+            prompt = self.template.applied_to(prompt, values, prompt_column=name)
+
+        tools = tools_of(columns.get("tools"))
         columns.pop(name or "", None)
         for key, alias in aliases:
             if alias == name:
@@ -64,14 +95,38 @@ class ColumnChoice:
             columns.pop("answer", None)
         else:
             columns["answer"] = answer
-        return Row(prompt, columns)
+        return Row(prompt, columns, tools, _key_of(asked), place)
+
+    def _template_values(self, prompt_column: str | None, columns: Mapping[str, Any]) -> dict[str, str]:
+        """But for the prompt's own."""
+        values = {}
+        for name in self.placeholders:
+            if name not in ("prompt", prompt_column):
+                value = columns[_named("--prompt-template", name, columns)]
+                if value is None or value != value:  # NaN
+                    raise ValueError(f"'{name}' is empty, and --prompt-template uses it")
+                if name in PROMPT_COLUMNS and isinstance(value, list):
+                    raise ValueError(
+                        f"'{name}' is a chat, which --prompt-template would show as code. Write {{prompt}}"
+                    )
+                values[name] = checked_text(name, str(value))
+        used = [name for name in PROMPT_COLUMNS if name in values]
+        if used and not prompt_column and not any(values[name].strip() for name in used):
+            raise ValueError(f"'{used[0]}' is empty, and --prompt-template uses it. Fill it in")
+        questions = [prompt_column] if prompt_column else [name for name in PROMPT_COLUMNS if columns.get(name)]
+        if questions and not {"prompt", *questions} & set(self.placeholders):
+            raise ValueError(
+                f"--prompt-template leaves out '{questions[0]}', so the model would not see the question. "
+                "Add {prompt} to it, or name the question's column with --prompt-column"
+            )
+        return values
 
     def _prompt_column(self, columns: Mapping[str, Any]) -> str | None:
         if self.prompt:
             return _named("--prompt-column", self.prompt, columns)
         if "prompt" in columns:
             return "prompt"
-        if self.template is not None and "prompt" not in self.placeholders:
+        if self.template and "prompt" not in self.placeholders:
             return None
         found = [name for name in PROMPT_COLUMNS if name in columns]
         filled = [name for name in found if columns[name]] or found[:1]
@@ -80,7 +135,7 @@ class ColumnChoice:
         if filled:
             problem = f"both '{filled[0]}' and '{filled[1]}' could be"
         else:
-            problem = f"none of {', '.join(columns)} is known as"
+            problem = f"none of {_listed(columns)} is known as"
         raise ValueError(f"{problem} the prompt. Name it with --prompt-column, or join columns with --prompt-template")
 
     def _answer(self, columns: Mapping[str, Any]) -> Any:
@@ -94,21 +149,6 @@ class ColumnChoice:
         is_blank = isinstance(answer, str) and not answer.strip()
         return None if is_nan or is_blank else answer
 
-    def _filled(self, prompt: str | Messages, columns: Mapping[str, Any]) -> str | Messages:
-        """In a chat, the template wraps the last message."""
-        values = {**columns, "prompt": prompt if isinstance(prompt, str) else prompt[-1]["content"]}
-
-        def value(match: re.Match[str]) -> str:
-            if not match[1]:  # LaTeX
-                return match[0]
-            found = values[_named("--prompt-template", match[1], values)]
-            if found is None:
-                raise ValueError(f"'{match[1]}' is empty, and --prompt-template uses it")
-            return str(found)
-
-        text = _PLACEHOLDER.sub(value, self.template or "")
-        return text if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": text}]
-
 
 @functools.lru_cache(maxsize=64)
 def _aliases(keys: tuple[str, ...]) -> list[tuple[str, str]]:
@@ -116,35 +156,46 @@ def _aliases(keys: tuple[str, ...]) -> list[tuple[str, str]]:
     return [(key, key.strip().lower()) for key in keys if key != key.strip().lower()]
 
 
+def _listed(columns: Iterable[str]) -> str:
+    return f"{', '.join(columns):.300}"
+
+
 def _named(flag: str, name: str, columns: Mapping[str, Any]) -> str:
     if name.lower() not in columns:
-        problem = f"{flag} names '{name}', and the columns are {', '.join(columns)}"
+        problem = f"{flag} names '{name}', and the columns are {_listed(columns)}"
         if hint := did_you_mean(name, columns):
             problem += "." + hint.removesuffix("?")
         raise ValueError(problem)
     return name.lower()
 
 
-def _checked_prompt(name: str, prompt: Any) -> str | Messages:
-    if isinstance(prompt, str) and prompt.strip():
-        if _CHAT_IN_A_CELL.match(prompt):
-            try:
-                return _checked_prompt(name, json.loads(prompt))
-            except json.JSONDecodeError as error:
-                raise ValueError(f"'{name}' looks like a list of messages, but is not JSON. Save it as JSON") from error
-        return prompt
-    is_chat = isinstance(prompt, list) and all(map(_is_message, prompt))
-    if is_chat and any(message["role"] != "assistant" for message in prompt):
-        return [{"content": "", **_without_nulls(message)} for message in prompt]
-    raise ValueError(f"'{name}' must be text, or a list of messages with a role and text content, not {prompt!r:.40}")
+def _questions_of(messages: Messages) -> list[str]:
+    """Another system message, or another beginning of the reply, makes no other prompt."""
+    last = max(place for place, message in enumerate(messages) if message["role"] != "assistant")
+    asked = [message["content"] for message in messages[: last + 1] if message["role"] not in ("system", "developer")]
+    return asked or [messages[last]["content"]]
 
 
-def _is_message(value: Any) -> bool:
-    if not isinstance(value, dict) or not value.get("role") or "content" not in value:
-        return False
-    return isinstance(value["content"], str | None)
+def _is_media(value: Any) -> bool:
+    """Unlike the name of a container's image."""
+    if isinstance(value, str):
+        return bool(_MEDIA_FILE.search(value))
+    return bool(value)
 
 
-def _without_nulls(message: dict[str, Any]) -> dict[str, Any]:
-    """Parquet gives every message the keys that any has."""
-    return {key: value for key, value in message.items() if value is not None}
+def _key_of(texts: list[str]) -> int:
+    words = " ".join(texts).casefold().split()
+    if not words:
+        raise ValueError("the prompt is empty. Fill it in")
+    return int.from_bytes(hashlib.blake2b(" ".join(words).encode(), digest_size=8).digest())
+
+
+def _check_size(value: Any, depth: int) -> None:
+    if isinstance(value, int) and abs(value) > LONGEST_INTEGER:
+        raise ValueError("it has an integer of over 4,000 digits. Make that text")
+    if isinstance(value, dict | list | tuple):
+        if depth == DEEPEST_NESTING:
+            raise ValueError(f"it is nested more than {DEEPEST_NESTING} deep. Flatten it")
+        for member in value.values() if isinstance(value, dict) else value:
+            if not isinstance(member, str):
+                _check_size(member, depth + 1)

@@ -106,10 +106,11 @@ def importance_weights(config: LossConfig, mismatch: Tensor, episodes: Tensor) -
 
 def kl_estimate(estimator: str, log_ratio: Tensor) -> Tensor:
     """Schulman's estimators (2020), from the trainer's log-prob minus the reference's."""
-    if estimator == "k1":
-        return log_ratio
+    k2 = log_ratio.square() / 2
+    if estimator == "k1":  # its own gradient is 0 on average, whatever the reference; k2's is on average the KL's
+        return log_ratio.detach() + (k2 - k2.detach())
     if estimator == "k2":
-        return log_ratio.square() / 2
+        return k2
     return (-log_ratio).clamp(max=MAX_LOG_RATIO).expm1() + log_ratio  # k3
 
 

@@ -1,128 +1,57 @@
 """The built-in rewards. They have TRL's form, like a user's own."""
 
-import functools
-import logging
 import re
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from grpo.config.schema import DEFAULT_FORMAT_PATTERN
+from grpo.rewards.final_answer import FinalAnswer, after_thinking, final_answer, unwrapped
+from grpo.rewards.math_equality import is_equal
+from grpo.rewards.math_reading import (
+    LONGEST_ANSWER,
+    accepted_answers,
+    marked_part,
+    quantity_of_completion,
+    quantity_of_truth,
+)
+
 TextOrChat = str | list[dict[str, Any]]
 
-# How GSM8K marks the final answer: "#### 72" in its data, and "A: 72" on a line of its own in its model solutions.
-_FINAL = re.compile(r"(?:(?<!#)####|^A:)[ \t]*(\S.*?)\s*\Z", re.MULTILINE)
-_MARKED = re.compile(r"<answer>(.*?)</answer>|\\boxed\{(?:\\text\{([^{}]*)\}|((?:[^{}]|\{[^{}]*\})*))\}", re.DOTALL)
-_STATED = re.compile(r"(?i:answer|choice|option)(?: is|:)[\s:*(]*([A-Z])\b(?! (?:or|and) \(?[A-Z]\b)")
-_ALONE = re.compile(
-    r"\A[\s*(]*([A-Za-z])(?:[.):*]+(?:\s(?!.*\b[A-Z][.)]\s).*)?|\s*)\Z", re.DOTALL
-)  # "B", "(b)", "B. Paris"
-_OPERATION = re.compile(r"[\d)]\s*(?:[-+*/^\u00d7\u00f7]|\\(?:times|cdot|div))\s*[\d({]")
-
-
-def _whole_text(completion: TextOrChat) -> str:
-    text: str = completion if isinstance(completion, str) else completion[-1]["content"]
-    return text
-
-
-def text_of(completion: TextOrChat) -> str:
-    """What a completion says after its reasoning."""
-    return _whole_text(completion).rpartition("</think>")[2]
-
-
-def _time_limit() -> int | None:
-    """math-verify's limit is a signal, which only the main thread can take."""
-    return 5 if threading.current_thread() is threading.main_thread() else None
-
-
-def _parse(text: str) -> list[Any]:
-    from math_verify import parse
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)
-    parsed: list[Any] = parse(text, parsing_timeout=_time_limit())
-    return parsed
-
-
-@functools.lru_cache(maxsize=256)
-def _parse_answer(answer: str) -> list[Any]:
-    marked = _FINAL.search(answer)
-    answer = marked[1] if marked else answer.strip()
-    if "$" in answer or "\\boxed" in answer or re.search(r"(?<!\S)[A-Za-z]{3,}(?!\S)", answer):
-        return _parse(answer) or _parse(f"\\boxed{{{answer}}}")
-    return _parse(f"\\boxed{{{answer}}}")  # bare LaTeX, or a number
-
-
-def _without_exponent(answer: Any) -> str:
-    if isinstance(answer, float):
-        return f"{answer:.15f}".rstrip("0") + "0"
-    return str(answer)
+LONGEST_WORDS = 200  # characters of an answer that has no mathematics, such as "Monday" or "no solution"
+_LETTER = re.compile(r"(?:(?i:option|choice) )?[(\[]?([A-Za-z])(?![\w'])([.):\]]*)(.*)", re.DOTALL)
+_BETWEEN_LETTERS = r"(?:[\s,/&;+(]|\b(?:or|and|maybe|possibly|perhaps)\b)+"
+_ANOTHER_LETTER = re.compile(rf"{_BETWEEN_LETTERS}(?:[A-Z]\b(?! [a-z])|[A-Z] (?:or|and)\b|[a-z]\)?\Z)")
+_HEDGE = re.compile(r"\b(?:or|maybe|possibly|perhaps) \(?[A-H]\b|\A is (?:incorrect|wrong|not)")
 
 
 def math_reward(completions: Sequence[TextOrChat], answer: Sequence[Any], **columns: Any) -> list[float]:
     """1 where a completion's final answer is mathematically equal to `answer`, and otherwise 0.
 
-    `answer` is a number, LaTeX, or a worked solution that ends in `#### 72` or `\\boxed{72}`.
+    `answer` is a number, LaTeX, a worked solution that ends in `#### 72` or `\\boxed{72}`, or a list of such.
     """
-    from math_verify import verify
-
-    rewards = []
-    for completion, truth in zip(completions, answer, strict=True):
-        expected = _parse_answer(_without_exponent(truth))
-        if truth is None or not expected:
-            raise ValueError(f"No mathematical answer can be read from {truth!r}.")
-        text = text_of(completion)
-        marked = _FINAL.search(text)
-        given = []
-        if marked and "\\boxed" not in text:
-            given = _parse(marked[1])
-        given = given or _parse(text)
-        # math-verify would do the sum itself, and so reward a completion that only repeats "36 + 11".
-        undone = given and "\\boxed" not in text and _OPERATION.search(str(given[-1]).rpartition("=")[2])
-        if undone and getattr(expected[0], "is_Integer", False):
-            given = []
-        rewards.append(float(verify(expected, given, timeout_seconds=_time_limit())))
-    return rewards
+    return _rewards(_is_right_mathematically, completions, answer)
 
 
 def exact_reward(completions: Sequence[TextOrChat], answer: Sequence[Any], **columns: Any) -> list[float]:
-    """1 where the completion, or its last <answer> or \\boxed{}, is the answer or one of a list of them.
-
-    Case, spaces at the ends and a final full stop don't count.
-    """
-
-    def plain(text: Any) -> str:
-        return " ".join(str(text).casefold().split()).removesuffix(".")
-
-    rewards = []
-    for completion, truth in zip(completions, answer, strict=True):
-        accepted = truth if isinstance(truth, list) else [truth]
-        rewards.append(float(plain(_marked(text_of(completion))) in map(plain, accepted)))
+    """1 where the final answer is `answer`, or one of a list. Case, spaces and a final full stop don't count."""
+    rewards = _rewards(_is_right_to_the_letter, completions, answer)
+    for place, (completion, truth) in enumerate(zip(completions, answer, strict=True)):
+        whole = after_thinking(_text_of(completion))  # the truth may itself look like a marked answer
+        if whole is not None and _plain(whole) in map(_plain, accepted_answers(truth)):
+            rewards[place] = 1.0
     return rewards
-
-
-def _marked(text: str) -> str:
-    found = _MARKED.findall(text)
-    return "".join(found[-1]) if found else text
 
 
 def choice_reward(completions: Sequence[TextOrChat], answer: Sequence[Any], **columns: Any) -> list[float]:
-    """1 where the completion chooses the right letter. An answer that is an integer counts from 0 for A."""
-    rewards = []
-    for completion, truth in zip(completions, answer, strict=True):
-        letter = str(truth).strip("(). ").upper()
-        if type(truth) is int and 0 <= truth < 26:
-            letter = chr(ord("A") + truth)
-        if not re.fullmatch("[A-Z]", letter):
-            raise ValueError(f"The answer must be a letter, or an integer from 0 for A, not {truth!r}.")
-        text = _marked(text_of(completion))
-        chosen = _STATED.findall(text) or _ALONE.findall(text)
-        rewards.append(float(bool(chosen) and chosen[-1].upper() == letter))
-    return rewards
+    """1 where the final answer is the right letter and no other. An answer that is an integer counts from 0 for A."""
+    return _rewards(lambda found, letter: _chosen_letter(found) == letter, completions, list(map(_letters_of, answer)))
 
 
 def format_reward(completions: Sequence[TextOrChat], pattern: str) -> list[float]:
     """1 where the pattern is found. A dot matches line breaks too."""
-    texts = map(_whole_text, completions)
-    return [float(re.search(pattern, text, re.DOTALL) is not None) for text in texts]
+    if pattern == DEFAULT_FORMAT_PATTERN:
+        pattern = r".</think>."  # finds the same, and in linear time
+    return [float(re.search(pattern, _text_of(completion), re.DOTALL) is not None) for completion in completions]
 
 
 def built_in(format_pattern: str) -> dict[str, Callable[..., list[float]]]:
@@ -130,3 +59,77 @@ def built_in(format_pattern: str) -> dict[str, Callable[..., list[float]]]:
         return format_reward(completions, format_pattern)
 
     return {"math": math_reward, "exact": exact_reward, "choice": choice_reward, "format": formatted}
+
+
+def _rewards(
+    is_right: Callable[[FinalAnswer, str], bool], completions: Sequence[TextOrChat], answers: Sequence[Any]
+) -> list[float]:
+    rewards = []
+    for completion, answer in zip(completions, answers, strict=True):
+        truths = list(filter(None, accepted_answers(answer)))
+        if not truths:
+            raise ValueError(f"No answer can be read from {answer!r:.80}.")
+        found = final_answer(_text_of(completion))
+        rewards.append(float(found is not None and any(is_right(found, truth) for truth in truths)))
+    return rewards
+
+
+def _text_of(completion: TextOrChat) -> str:
+    text: str = completion if isinstance(completion, str) else completion[-1]["content"]
+    return text
+
+
+def _plain(text: str) -> str:
+    return " ".join(unwrapped(text).casefold().split())
+
+
+def _is_right_to_the_letter(found: FinalAnswer, truth: str) -> bool:
+    return _plain(found.text) in (_plain(truth), _plain(marked_part(truth)))
+
+
+def _is_right_mathematically(found: FinalAnswer, truth: str) -> bool:
+    expected = quantity_of_truth(truth)
+    if expected is None and len(marked_part(truth)) > LONGEST_WORDS:
+        raise ValueError(f"No mathematical answer can be read from {truth!r:.80}.")
+    if expected is None:
+        return _is_right_to_the_letter(found, truth)
+    if unwrapped(found.text) == unwrapped(marked_part(truth)):
+        return True
+    given = quantity_of_completion(found)
+    return given is not None and is_equal(expected, given)
+
+
+def _letters_of(answer: Any) -> list[str]:
+    if type(answer) is int and 0 <= answer < 26:
+        return [chr(ord("A") + answer)]
+    letters = [unwrapped(marked_part(text)).strip("(). ").upper() for text in accepted_answers(answer)]
+    if len(letters) != 1 or not re.fullmatch("[A-Z]", letters[0]):
+        raise ValueError(f"The answer must be one letter, or an integer from 0 for A, not {answer!r:.80}.")
+    return letters
+
+
+def _chosen_letter(found: FinalAnswer) -> str | None:
+    """Of "B", "(b)", "B. Paris" or "B, because ...". None for "A dog" and for "A or B"."""
+    text = re.sub(r'[*$"]|\\[()]|\[\[|\]\]', "", unwrapped(found.text[:LONGEST_ANSWER])).replace("\\ ", " ")
+    match = _LETTER.fullmatch(text.strip())
+    if not match:
+        return None
+    letter, punctuation, rest = match.groups()
+    next_label = re.search(rf"(?<![\w.]){re.escape(chr(ord(letter.upper()) + 1))}[.)](?:\s|\Z)", rest)
+    is_the_options_text = punctuation and re.match(r" (?:[I-Z]\b|[A-Z]\. [a-z])", rest)  # "B) I and II", "B. E. coli"
+    if (
+        next_label
+        or _HEDGE.search(rest)
+        or rest[:1].isalnum()
+        or (_ANOTHER_LETTER.match(rest) and not is_the_options_text)
+    ):
+        return None
+    is_a_word = letter.islower() or letter in "AI" or found.form == "plain"
+    if (
+        rest.strip()
+        and not punctuation
+        and is_a_word
+        and not re.match(r"\s*[,(-]| (?:because|since|is (?:the )?correct)|\n|\}", rest)
+    ):
+        return None
+    return letter.upper()

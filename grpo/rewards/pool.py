@@ -1,41 +1,130 @@
 """Scoring in the background, with weights. A failure is reported as one, and never becomes a reward of 0."""
 
+import asyncio
+import itertools
 import queue
-import re
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from grpo.rewards.builtin import built_in
+from grpo.rewards.checked import CheckedRewards, by_folder
 from grpo.rewards.functions import Outcome, RewardRequest
-from grpo.rewards.setup import RewardSetup
-from grpo.rewards.worker import RewardWorker
-from megatron_bridge.errors import UserError
+from grpo.rewards.serve import CallFailure, CallResult
+from grpo.rewards.worker import RewardCall, RewardWorker
+from grpo.types import LARGEST_REWARD
 
 
 class Score(NamedTuple):
     reward: float | None
     parts: dict[str, float]  # each reward before weighting, and its other numbers as "reward/number"
+    info: dict[str, Any]  # what the rewards returned beside numbers, under such names too
+    is_correct: bool | None  # by the first reward; None if that does not apply
     failure: str | None = None
 
 
-def check_rewards(setup: RewardSetup) -> None:
-    """Load the rewards once, and raise if they can't be used on this data."""
-    settings = setup.settings
-    rewards = len(settings.reward)
-    weights = len(settings.reward_weights)
-    if not rewards or weights not in (0, rewards):
-        raise UserError(
-            f"--reward names {rewards} and --reward-weights has {weights}. Give one weight for each reward."
-        )
-    try:
-        re.compile(settings.format_pattern)
-    except re.error as error:
-        raise UserError(f"--format-pattern is not a regular expression ({error}). Mend it.") from error
-    worker = RewardWorker(setup)
-    try:
-        worker.wait_until_ready()
-    finally:
-        worker.close()
+class RewardPool:
+    def __init__(self, rewards: CheckedRewards) -> None:
+        settings = rewards.setup.settings
+        self.settings = settings
+        self.signatures = rewards.signatures
+        self.weights = settings.reward_weights or (1.0,) * len(settings.reward)
+        self.names = _metric_names(settings.reward)
+        self.overruns = 0  # calls that met --reward-timeout; the caller resets it
+        self.queues: dict[str, queue.SimpleQueue[RewardCall]] = {}
+        self.workers = []
+        for of_folder, is_async in itertools.product(by_folder(settings.reward), (False, True)):
+            if specs := [spec for spec in of_folder if self.signatures[spec].is_async == is_async]:
+                calls = queue.SimpleQueue[RewardCall]()
+                self.queues |= dict.fromkeys(specs, calls)
+                self.workers += [
+                    RewardWorker(rewards.setup, specs, is_async, calls) for _ in range(settings.reward_workers)
+                ]
+        self.loop = asyncio.new_event_loop()
+        self.thread = threading.Thread(target=self.loop.run_forever, name="scores", daemon=True)
+        self.thread.start()
+
+    @property
+    def needs_whole_groups(self) -> bool:
+        """A user's function in TRL's form may compare a group's completions with each other."""
+        return any(not signature.is_verl and spec not in built_in("") for spec, signature in self.signatures.items())
+
+    def submit(self, request: RewardRequest) -> Future[list[Score]]:
+        return asyncio.run_coroutine_threadsafe(self._score(request), self.loop)
+
+    async def _score(self, request: RewardRequest) -> list[Score]:
+        by_reward = await asyncio.gather(*(self._outcomes(spec, request) for spec in self.settings.reward))
+        return [self._combine(of_completion) for of_completion in zip(*by_reward, strict=True)]
+
+    async def _outcomes(self, spec: str, request: RewardRequest) -> list[Outcome]:
+        if self.signatures[spec].is_verl:
+            return await self._one_by_one(spec, request)
+        result = await self._call(spec, request)
+        if not isinstance(result, CallFailure):
+            return result
+        if len(request.completions) == 1:
+            return [Outcome.failed(result.why)]
+        # Only the completions that cause the failure are lost. The function may compare the rest, so they go together.
+        outcomes = await self._one_by_one(spec, request)
+        rest = [place for place, outcome in enumerate(outcomes) if not outcome.failure]
+        is_only_slow = result.is_overrun and len(rest) == len(outcomes)
+        if len(rest) > 1 and not is_only_slow:
+            together = await self._call(spec, request.only(rest))
+            if isinstance(together, CallFailure) and not together.is_overrun:
+                together = [Outcome.failed(together.why)] * len(rest)
+            if not isinstance(together, CallFailure):
+                for place, outcome in zip(rest, together, strict=True):
+                    outcomes[place] = outcome
+        return outcomes
+
+    async def _one_by_one(self, spec: str, request: RewardRequest) -> list[Outcome]:
+        calls = [self._call(spec, request.only([place])) for place in range(len(request.completions))]
+        results = await asyncio.gather(*calls)
+        return [Outcome.failed(result.why) if isinstance(result, CallFailure) else result[0] for result in results]
+
+    async def _call(self, spec: str, request: RewardRequest) -> CallResult:
+        call = RewardCall(spec, request, Future())
+        self.queues[spec].put(call)
+        result = await asyncio.wrap_future(call.result)
+        if isinstance(result, CallFailure) and result.is_overrun:
+            self.overruns += 1
+        return result
+
+    def _combine(self, outcomes: tuple[Outcome, ...]) -> Score:
+        total = 0.0
+        parts: dict[str, float] = {}
+        info: dict[str, Any] = {}
+        failures = []
+        for name, weight, outcome in zip(self.names, self.weights, outcomes, strict=True):
+            total += weight * outcome.numbers.get("score", 0)
+            parts |= {name if key == "score" else f"{name}/{key}": value for key, value in outcome.numbers.items()}
+            info |= {f"{name}/{key}": value for key, value in outcome.info.items()}
+            if outcome.failure:
+                failures.append(f"The reward {name} failed. {outcome.failure}")
+        if abs(total) > LARGEST_REWARD:
+            failures.append(f"The weighted reward is {total:g}, and may be at most {LARGEST_REWARD:g}.")
+        if failures:
+            return Score(None, {}, info, is_correct=False, failure=failures[0])
+        if not parts:
+            return Score(None, {}, info, is_correct=None, failure="Every reward returned None.")
+        first = outcomes[0].numbers
+        return Score(total, parts, info, is_correct=first.get("acc", first["score"]) >= 1 if first else None)
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.close()
+        asyncio.run_coroutine_threadsafe(_cancel_the_others(), self.loop).result()
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self.thread.join()
+        self.loop.close()
+
+
+async def _cancel_the_others() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
 
 
 def _metric_names(specs: tuple[str, ...]) -> list[str]:
@@ -44,52 +133,3 @@ def _metric_names(specs: tuple[str, ...]) -> list[str]:
     for spec in specs:
         names.append(Path(spec).stem if spec.endswith(".py") else spec.rpartition(":")[2])
     return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
-
-
-class RewardPool:
-    def __init__(self, setup: RewardSetup) -> None:
-        settings = setup.settings
-        self.settings = settings
-        self.weights = settings.reward_weights or (1.0,) * len(settings.reward)
-        self.names = _metric_names(settings.reward)
-        self.workers = [RewardWorker(setup) for _ in range(settings.reward_workers)]
-        self.idle: queue.SimpleQueue[RewardWorker] = queue.SimpleQueue()
-        for worker in self.workers:
-            self.idle.put(worker)
-        self.threads = ThreadPoolExecutor(len(self.workers), "reward")
-
-    def submit(self, request: RewardRequest) -> Future[list[Score]]:
-        return self.threads.submit(self._score, request)
-
-    def _score(self, request: RewardRequest) -> list[Score]:
-        worker = self.idle.get()
-        try:
-            outcomes = [self._outcomes(worker, reward, request) for reward in range(len(self.names))]
-        finally:
-            self.idle.put(worker)
-        return [self._combine(of_completion) for of_completion in zip(*outcomes, strict=True)]
-
-    def _outcomes(self, worker: RewardWorker, reward: int, request: RewardRequest) -> list[Outcome]:
-        result = worker.score(reward, request, self.settings.reward_timeout)
-        if not isinstance(result, str):
-            return result
-        if len(request.completions) == 1:
-            return [result]
-        # One by one, so that only the completions that cause the failure are lost.
-        return [self._outcomes(worker, reward, request.only(i))[0] for i in range(len(request.completions))]
-
-    def _combine(self, outcomes: tuple[Outcome, ...]) -> Score:
-        total = 0.0
-        parts = dict[str, float]()
-        for name, weight, outcome in zip(self.names, self.weights, outcomes, strict=True):
-            if isinstance(outcome, str):
-                return Score(None, {}, f"The reward {name} failed. {outcome}")
-            if outcome is not None:
-                total += weight * outcome["score"]
-                parts |= {name if key == "score" else f"{name}/{key}": value for key, value in outcome.items()}
-        return Score(total, parts) if parts else Score(None, {}, "Every reward returned None.")
-
-    def close(self) -> None:
-        self.threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self.workers:
-            worker.close()

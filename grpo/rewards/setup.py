@@ -1,5 +1,6 @@
 """All that a worker process needs to load the rewards."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import cloudpickle
 
 from grpo.config.schema import RewardSettings
+from grpo.rewards.loading import RewardFile
 from megatron_bridge.errors import UserError
 
 
@@ -14,14 +16,9 @@ from megatron_bridge.errors import UserError
 class RewardSetup:
     settings: RewardSettings
     pickled_functions: dict[str, bytes]  # those that a script has passed, by their labels
-    missing_columns: dict[str, dict[str, str]]  # for each source of data, as in data.row_store
 
     @staticmethod
-    def of(
-        settings: RewardSettings,
-        functions: Mapping[str, Callable[..., Any]],
-        missing_columns: dict[str, dict[str, str]],
-    ) -> "RewardSetup":
+    def of(settings: RewardSettings, functions: Mapping[str, Callable[..., Any]]) -> "RewardSetup":
         pickled = {}
         for label, function in functions.items():
             try:
@@ -31,4 +28,12 @@ class RewardSetup:
                     f"The reward {label.rpartition(':')[2]} can't be copied to its worker process ({error}). "
                     "Make such an object inside the function, on its first call."
                 ) from error
-        return RewardSetup(settings=settings, pickled_functions=pickled, missing_columns=missing_columns)
+        return RewardSetup(settings=settings, pickled_functions=pickled)
+
+    @property
+    def digest(self) -> str:
+        """Changes when a reward file does."""
+        digest = hashlib.sha256()
+        for reward in filter(None, map(RewardFile.of, self.settings.reward)):
+            digest.update(reward.file.read_bytes())
+        return digest.hexdigest()[:16]

@@ -1,113 +1,126 @@
-"""A process that scores completions, and the handle with which a rank drives it. A process can be cut off, whatever
-the reward is doing, and a crash in it does not take the rank along."""
+"""A thread that takes calls from a queue to one worker process, and holds each call to its time limit."""
 
-import os
-import subprocess
-import sys
+import itertools
+import queue
 import threading
 import time
-import traceback
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
-from typing import Any
+from concurrent.futures import Future
+from typing import NamedTuple
 
-from grpo.rewards.builtin import math_reward
-from grpo.rewards.functions import Outcome, RewardFunction, RewardRequest
+from grpo.rewards.functions import RewardRequest
+from grpo.rewards.process_handle import WorkerDiedError, WorkerProcess
+from grpo.rewards.serve import CallFailure, CallResult
 from grpo.rewards.setup import RewardSetup
 from megatron_bridge.errors import UserError
 
-START_TIMEOUT = 600  # seconds; a reward file may load a model
+MOST_ASYNC_CALLS = 256  # under way in one process
+FEW_ASYNC_CALLS = 8  # among which a call that was late among more is tried again
+ASYNC_GRACE_SECONDS = 2  # an async call is cut off in its process, unless it blocks the event loop
+POLL_SECONDS = 0.05
+
+
+class RewardCall(NamedTuple):
+    spec: str
+    request: RewardRequest
+    result: Future[CallResult]
+    beside: int = 0  # the calls that were under way when it was first sent
+    is_retry: bool = False
 
 
 class RewardWorker:
-    def __init__(self, setup: RewardSetup) -> None:
+    """Its rewards are all plain, and run one call at a time; or they are all async, and their calls overlap."""
+
+    def __init__(
+        self, setup: RewardSetup, specs: list[str], is_async: bool, calls: queue.SimpleQueue[RewardCall]
+    ) -> None:
         self.setup = setup
-        self.start()
-
-    def start(self) -> None:
-        self.pipe, worker_end = Pipe()
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", "from grpo.rewards.worker import serve; serve()", str(worker_end.fileno())],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[worker_end.fileno()],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C is for the ranks, which still need their rewards while they stop
-        )
-        worker_end.close()
-        self.pipe.send(self.setup)
-        self.ready = False
-
-    def wait_until_ready(self) -> None:
-        if not self.ready:
-            try:
-                problem = self.pipe.recv() if self.pipe.poll(START_TIMEOUT) else "Loading the rewards does not end."
-            except (EOFError, OSError):
-                problem = f"Loading the rewards ended their process, with status {self.process.wait()}."
-            if problem:
-                raise UserError(problem)
-            self.ready = True
-
-    def score(self, reward: int, request: RewardRequest, timeout: float) -> list[Outcome] | str:
-        """An outcome for each completion, or what went wrong with the whole call."""
-        self.wait_until_ready()
-        try:
-            self.pipe.send((reward, request))
-            if self.pipe.poll(timeout):
-                result: list[Outcome] | str = self.pipe.recv()
-                return result
-            problem = f"It took more than {timeout:g} s (--reward-timeout), and was cut off."
-        except (EOFError, OSError):
-            problem = f"Its process died, with status {self.process.wait()}."
-        self.close()
-        self.start()
-        return problem
+        self.specs = specs
+        self.is_async = is_async
+        self.calls = calls
+        self.numbers = itertools.count()
+        self.running: dict[int, RewardCall] = {}
+        self.suspects: list[RewardCall] = []  # were running when a process was lost, and now run alone
+        self.runs_a_suspect = False
+        self.retries: list[RewardCall] = []
+        self.capacity = MOST_ASYNC_CALLS if is_async else 1
+        self.last_progress = 0.0
+        self.is_closed = threading.Event()
+        self.thread = threading.Thread(target=self._work, name="reward", daemon=True)
+        self.thread.start()
 
     def close(self) -> None:
-        if self.process.poll() is None:
-            os.killpg(self.process.pid, 9)  # with whatever it started
-        self.process.wait()
-        self.pipe.close()
+        self.is_closed.set()
+        self.thread.join()
 
-
-def _users_traceback(error: BaseException) -> str:
-    """Without our own frames, which come first."""
-    report = traceback.TracebackException.from_exception(error)
-    ours = os.path.dirname(__file__)
-    report.stack[:] = [f for f in report.stack if not f.filename.startswith((ours, "<frozen"))]
-    return "".join(report.format()).rstrip()
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(0, 9)
-
-
-def serve() -> None:
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
-    pipe = Connection(int(sys.argv[1]))
-    setup: RewardSetup = pipe.recv()
-    specs = setup.settings.reward
-    try:
-        rewards = [RewardFunction(spec, setup) for spec in specs]
-        for reward in rewards:
-            for data, names in setup.missing_columns.items():
-                reward.check(data, names)
-        if "math" in specs:
-            math_reward(["1"], ["1"])  # its imports take a second, which should not count against the first call
-    except Exception as error:
-        pipe.send(
-            str(error) if isinstance(error, UserError) else f"A reward file fails to load:\n{_users_traceback(error)}"
-        )
-        return
-    result: Any = None
-    try:
-        while True:
-            pipe.send(result)
-            index, request = pipe.recv()
+    def _work(self) -> None:
+        while not self.is_closed.is_set():
+            process = WorkerProcess(self.setup, self.specs, self.is_async)
             try:
-                result = rewards[index](request)
-            except Exception as error:
-                result = _users_traceback(error)
-    except (EOFError, OSError):
-        return  # the rank has ended
+                process.wait_until_loaded()
+                self._drive(process)
+            except WorkerDiedError:
+                self._blame(CallFailure(f"Its process died, with status {process.end()}."))
+            except UserError as error:  # it loaded at the launch, so its file has changed since
+                self._refuse_all(CallFailure(str(error)))
+            finally:
+                process.end()
+
+    def _drive(self, process: WorkerProcess) -> None:
+        """Until it is closed, or the process must be cut off."""
+        timeout = self.setup.settings.reward_timeout
+        limit = timeout + ASYNC_GRACE_SECONDS if self.is_async else timeout
+        while not self.is_closed.is_set():
+            while call := self._next_call():
+                if not self.running:
+                    self.last_progress = time.monotonic()
+                number = next(self.numbers)
+                self.running[number] = call if call.is_retry else call._replace(beside=len(self.running))
+                process.send((number, call.spec, call.request))
+            if reply := process.receive(POLL_SECONDS if self.running else 0):
+                number, result = reply
+                self._finish(self.running.pop(number), result)
+                self.last_progress = time.monotonic()
+            elif self.running and time.monotonic() > self.last_progress + limit:
+                self._blame(CallFailure.overrun(timeout))
+                return
+
+    def _finish(self, call: RewardCall, result: CallResult) -> None:
+        """A judge that limits its own concurrency keeps calls waiting. If that made one late, fewer are sent."""
+        is_late = isinstance(result, CallFailure) and result.is_overrun
+        if is_late and call.beside >= FEW_ASYNC_CALLS and not call.is_retry:
+            self.retries.append(call._replace(is_retry=True))
+            return
+        if call.is_retry and not is_late:
+            self.capacity = max(min(self.capacity, call.beside // 2), FEW_ASYNC_CALLS)
+        call.result.set_result(result)
+
+    def _next_call(self) -> RewardCall | None:
+        capacity = self.capacity
+        if self.runs_a_suspect:
+            capacity = 1
+        elif self.retries or any(call.is_retry for call in self.running.values()):
+            capacity = FEW_ASYNC_CALLS
+        if len(self.running) >= capacity:
+            return None
+        self.runs_a_suspect = bool(self.suspects)
+        if self.suspects:
+            return self.suspects.pop()
+        if self.retries:
+            return self.retries.pop()
+        try:
+            return self.calls.get(block=not self.running, timeout=POLL_SECONDS)
+        except queue.Empty:
+            return None
+
+    def _blame(self, failure: CallFailure) -> None:
+        lost = list(self.running.values())
+        self.running.clear()
+        if len(lost) == 1:
+            lost[0].result.set_result(failure)
+        else:
+            self.suspects += lost
+
+    def _refuse_all(self, failure: CallFailure) -> None:
+        while not self.is_closed.is_set():
+            if call := self._next_call():
+                call.result.set_result(failure)

@@ -67,7 +67,7 @@ class SamplingGenerator:
         for prompts in held_out:
             self.held_out[prompts.name] = prompts.all()
             if too_long := len(prompts.indices) - len(self.held_out[prompts.name]):
-                message = "%d evaluation prompts of %s are longer than --max-prompt-tokens, and dropped."
+                message = "%d evaluation prompts of %s are dropped: they are bad, or longer than --max-prompt-tokens."
                 log.warning(message, too_long, prompts.rows.name)
 
     @property
@@ -78,6 +78,7 @@ class SamplingGenerator:
         """With dynamic sampling (DAPO), more rounds replace the groups whose rewards are all equal."""
         wanted = self.config.prompts_per_step
         self.sampler.reward_seconds = 0.0
+        self.sampler.reward_timeouts = 0
         rollouts: list[Rollout] = []
         too_long = 0
         for round_number in range(1 + self.config.extra_rounds):
@@ -89,10 +90,11 @@ class SamplingGenerator:
                 break
         surplus = set((informative + uniform)[wanted:])
 
-        if too_long and not self.has_warned_of_long_prompts:
+        if too_long > len(self.loader.prompts.bad_rows) and not self.has_warned_of_long_prompts:
             log.warning("Prompts longer than --max-prompt-tokens are dropped. data/dropped_prompts counts them.")
             self.has_warned_of_long_prompts = True
         metrics = {"data/dropped_prompts": too_long, "data/epochs": self.loader.epochs}
+        metrics["train/reward_timeouts"] = self.sampler.reward_timeouts
         self.report = GenerationReport(metrics=metrics, reward_seconds=self.sampler.reward_seconds)
         return [replace(rollout, dropped=rollout.group in surplus) for rollout in rollouts]
 

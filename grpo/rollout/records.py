@@ -9,13 +9,16 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, StrictInt, ValidationError
 
-from grpo.types import Rollout
+from grpo.types import LARGEST_REWARD, Rollout
 from megatron_bridge.packing.sequence import Ids
 from megatron_bridge.spec.architecture import Architecture
 from megatron_bridge.spec.layers.experts import Experts
 
 ROUTE_DTYPE = "<i2"
-Number = Annotated[FiniteFloat, Field(strict=True)] | Annotated[bool, Field(strict=True)]
+Number = (
+    Annotated[FiniteFloat, Field(strict=True, ge=-LARGEST_REWARD, le=LARGEST_REWARD)]
+    | Annotated[bool, Field(strict=True)]
+)
 Integers = list[Annotated[StrictInt, Field(ge=0, lt=2**31)]]
 
 
@@ -26,7 +29,7 @@ class RolloutRecord(BaseModel):
     sample: StrictInt | None = Field(None, description="be an integer")
     prompt_ids: Integers = Field(min_length=1, description="list one or more of this model's token ids")
     completion_ids: Integers = Field(min_length=1, description="list one or more of this model's token ids")
-    reward: Number | None = Field(description="be a finite number, or null")
+    reward: Number | None = Field(description=f"be a finite number, or null, and at most {LARGEST_REWARD:g}")
     loss_mask: list[Literal[0, 1, False, True]] | None = Field(
         None, description="have 0 or 1 for each completion token"
     )
@@ -55,6 +58,7 @@ def to_record(rollout: Rollout, advantage: float | None = None) -> dict[str, Any
     optional = {
         "advantage": advantage,
         "scores": rollout.reward_parts or None,
+        "reward_info": rollout.reward_info or None,
         "dropped": rollout.dropped or None,
         "sampled_vocab": rollout.sampled_vocab,
         "data_source": rollout.data_source,
@@ -80,6 +84,8 @@ def from_line(line: bytes, model: Architecture) -> tuple[Rollout, bool]:
         record = RolloutRecord.model_validate(values)
     except json.JSONDecodeError as error:
         raise ValueError(f"not valid JSON ({error.msg})") from error
+    except RecursionError as error:
+        raise ValueError("it is nested too deep") from error
     except ValidationError as error:
         raise ValueError(_explain(error)) from error
     _check_against(model, record)
@@ -104,6 +110,7 @@ def from_line(line: bytes, model: Architecture) -> tuple[Rollout, bool]:
         prompt=texts.get("prompt", ""),
         completion=texts.get("completion", ""),
         messages=values.get("messages"),
+        reward_info=values.get("reward_info"),
         row=values.get("row"),
         answer=values.get("answer"),
         data_source=str(values["data_source"]) if values.get("data_source") else None,
@@ -150,7 +157,7 @@ def _optional_array(values: list[Any] | None, dtype: type) -> Any:
 
 
 def _is_finite_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
+    return isinstance(value, int | float) and abs(value) <= LARGEST_REWARD
 
 
 def _parse_routes(text: Any, tokens: int, model: Architecture) -> Ids | None:

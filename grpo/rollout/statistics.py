@@ -31,12 +31,19 @@ def evaluation_metrics(episodes: list[Episode], group_size: int, prefix: str) ->
 
 
 def pass_at(episodes: list[Episode], group_size: int) -> dict[int, float]:
-    """The unbiased estimate of pass@k (Chen et al., 2021), for k = 1, 2, 4 ... `group_size`."""
-    correct_by_group = defaultdict[int, int](int)
+    """The unbiased estimate of pass@k (Chen et al., 2021), for k = 1, 2, 4 ... `group_size`.
+
+    An episode to which the first reward does not apply is not counted.
+    """
+    verdicts_by_group = defaultdict(list)
     for episode in episodes:
-        correct_by_group[episode.group] += episode.pieces[-1].is_correct
+        if episode.pieces[-1].is_correct is not None:
+            verdicts_by_group[episode.group].append(episode.pieces[-1].is_correct)
     rates = {}
     for k in sorted({group_size, *(2**power for power in range(group_size.bit_length()))}):
-        all_wrong = (math.comb(group_size - correct, k) for correct in correct_by_group.values())
-        rates[k] = fmean(1 - ways / math.comb(group_size, k) for ways in all_wrong)
+        chances = []
+        for verdicts in verdicts_by_group.values():
+            drawn = min(k, len(verdicts))
+            chances.append(1 - math.comb(verdicts.count(False), drawn) / math.comb(len(verdicts), drawn))
+        rates[k] = fmean(chances or [math.nan])
     return rates

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from grpo.config.parts import RunConfig
@@ -10,7 +11,9 @@ from grpo.run.resume import FoundCheckpoint
 from grpo.run.rollout_store import RolloutStore
 from grpo.types import TrainState
 from megatron_bridge.checkpoint.load import CheckpointReader
+from megatron_bridge.checkpoint.manifest import MANIFEST, METADATA
 from megatron_bridge.checkpoint.save import CheckpointSaver
+from megatron_bridge.errors import UserError
 from megatron_bridge.trainer import Trainer
 
 
@@ -31,7 +34,13 @@ class CheckpointManager:
         self.last_saved_step: int | None = None  # in this folder
 
     def load(self, checkpoint: FoundCheckpoint) -> None:
-        CheckpointReader(checkpoint.path).read(self.optimizer.state())
+        reader = CheckpointReader(checkpoint.path)
+        if ignored := reader.weight_names - self.optimizer.tensor_names():
+            raise UserError(
+                f"{checkpoint.path} has a trained {min(ignored)}, which this run would leave out. "
+                "Give the settings of its config.yaml."
+            )
+        reader.read(self.optimizer.state())
         self.optimizer.resume(checkpoint.state.updates)
         if checkpoint.path.parent == self.folder.checkpoints:
             self.last_saved_step = checkpoint.state.step
@@ -63,8 +72,15 @@ class CheckpointManager:
 
     def _prune(self) -> None:
         saved = self.folder.saved()
-        kept = {*list(saved)[-self.config.keep_last :], self.folder.best_step()}
+        kept = {*list(saved)[-self.config.keep_last :], *self.folder.best_steps()}
         for step, path in saved.items():
             is_milestone = self.config.keep_every and step % self.config.keep_every == 0
             if step not in kept and not is_milestone:
+                self._keep_users_files(path)
                 shutil.rmtree(path.rename(path.with_name(f".{path.name}.deleting")))  # never half there
+
+    def _keep_users_files(self, checkpoint: Path) -> None:
+        aside = self.folder.new_earlier()
+        for entry in list(checkpoint.iterdir()):
+            if entry.name not in (MANIFEST, METADATA) and entry.suffix != ".distcp":
+                self.folder.move_aside(entry, aside)

@@ -1,6 +1,8 @@
 """Files with one JSON object for each step."""
 
+import contextlib
 import json
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,13 +10,15 @@ from typing import Any
 from megatron_bridge.atomic import replace_text
 
 
-def read_lines(file: Path, up_to_step: int) -> list[dict[str, Any]]:
-    """A kill may have cut the last line short."""
-    if not file.exists():
-        return []
-    lines = file.read_bytes().splitlines(keepends=True)
-    records = [json.loads(line) for line in lines if line.endswith(b"\n") and line.strip()]
-    return [record for record in records if record["step"] <= up_to_step]
+def read_lines(file: Path, up_to_step: float = math.inf) -> list[dict[str, Any]]:
+    """Without the lines that are damaged, as a kill may leave the last."""
+    records = []
+    for line in file.read_bytes().splitlines(keepends=True) if file.exists() else ():
+        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+            record = json.loads(line)
+            if record["step"] <= up_to_step and line.endswith(b"\n"):
+                records.append(record)
+    return records
 
 
 def write_lines(file: Path, records: Iterable[Mapping[str, Any]]) -> None:

@@ -59,6 +59,7 @@ class RunProgress:
             position=data_position,
             skipped=self.state.skipped + skipped,
             skipped_in_a_row=skipped_in_a_row,
+            comparable_since=self.state.comparable_since,
         )
 
     def record_evaluation(self, reward: float) -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config.schema import SECTION_OF, Settings, flag
-from grpo.run.folder import RunFolder, refuse_another_run
+from grpo.run.folder import RunFolder
+from grpo.run.restart import SettingChanges, check_start, checkpoints_to_resume, mark_as_started, refuse_another_run
 from grpo.types import TrainState
 from megatron_bridge.checkpoint.manifest import DamagedCheckpointError, Manifest
 from megatron_bridge.errors import UserError
@@ -19,7 +20,10 @@ log = logging.getLogger(__name__)
 
 FREE_SECTIONS = ("layout", "libraries", "run")  # these don't change what is learned, so a change is not announced
 
-SettingChanges = dict[str, tuple[Any, Any]]  # the old value and the new
+# A change of one of these makes held-out rewards incomparable with earlier ones.
+EVALUATION_SECTIONS = ("data", "rewards", "evaluation")
+EVALUATION_KEYS = ("max_new_tokens", "max_total_tokens", "temperature", "top_p", "top_k", "stop")
+HARMLESS_KEYS = ("reward_timeout", "reward_workers", "max_reward_failures", "encoding")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +31,7 @@ class FoundCheckpoint:
     path: Path
     state: TrainState
     settings: dict[str, Any]  # those in force when it was saved
+    digests: dict[str, str]  # as Task has them
 
 
 def claim_folder(
@@ -38,9 +43,13 @@ def claim_folder(
     refusal = None
     try:
         if world.rank == 0:
-            closing.enter_context(folder.claimed(identity))
+            closing.enter_context(folder.locked())
+            check_start(folder, identity, settings)  # again, since another job may have had the folder in the meantime
+            mark_as_started(folder, identity)
     except UserError as error:
         refusal = error
+    except OSError as error:
+        refusal = UserError(f"The run folder {folder.path} can't be written ({error}). Give another --output.")
     if refusal := world.broadcast(refusal):
         raise refusal
     if not all(world.all_gather(folder.identity.exists())):
@@ -52,9 +61,7 @@ def find_checkpoint(
     folder: RunFolder, branch_from: str | None, world: World, identity: dict[str, Any]
 ) -> FoundCheckpoint | None:
     """The latest that is whole. Later ones, which are not, are set aside and never deleted. Collective."""
-    candidates = list(reversed(world.broadcast(folder.saved()).values()))
-    if branch_from and not candidates:
-        candidates = [Path(branch_from)]
+    candidates = world.broadcast(checkpoints_to_resume(folder, branch_from))
     damaged: dict[Path, str] = {}
     for path in candidates:
         try:
@@ -74,7 +81,9 @@ def find_checkpoint(
     return None
 
 
-def resume_state(checkpoint: FoundCheckpoint | None, settings: Settings) -> tuple[TrainState, SettingChanges]:
+def resume_state(
+    checkpoint: FoundCheckpoint | None, settings: Settings, digests: dict[str, str]
+) -> tuple[TrainState, SettingChanges]:
     """Where to go on from, and the settings that have changed since."""
     if checkpoint is None:
         return TrainState(), {}
@@ -88,7 +97,19 @@ def resume_state(checkpoint: FoundCheckpoint | None, settings: Settings) -> tupl
             log.info("From step %d on, %s is %s (it was %s)", state.step + 1, flag(key), value, then[key])
     if "data" in changes:
         state = replace(state, position=0)
+    for key, digest in digests.items():
+        if key not in changes and checkpoint.digests.get(key, digest) != digest:
+            changes[f"{key} contents"] = (checkpoint.digests[key], digest)
+            log.warning("What %s holds has changed since step %d.", flag(key), state.step)
+    if any(_changes_evaluation(key.removesuffix(" contents"), settings) for key in changes):
+        state = replace(state, comparable_since=state.step + 1)
     return state, changes
+
+
+def _changes_evaluation(key: str, settings: Settings) -> bool:
+    if key in HARMLESS_KEYS or (key == "data" and settings.evaluation.eval_data):
+        return False
+    return SECTION_OF[key] in EVALUATION_SECTIONS or key in EVALUATION_KEYS
 
 
 def _verified(path: Path, world: World, identity: dict[str, Any]) -> FoundCheckpoint:
@@ -97,7 +118,9 @@ def _verified(path: Path, world: World, identity: dict[str, Any]) -> FoundCheckp
     refuse_another_run(path, manifest.info["identity"], identity)
     for damage in filter(None, world.all_gather(manifest.damage(path, world.rank, world.size))):
         raise DamagedCheckpointError(damage)
-    return FoundCheckpoint(path=path, state=TrainState(**manifest.info["progress"]), settings=manifest.info["settings"])
+    info = manifest.info
+    state = TrainState(**info["progress"])
+    return FoundCheckpoint(path=path, state=state, settings=info["settings"], digests=info.get("digests", {}))
 
 
 def _set_aside(damaged: dict[Path, str], used: Path) -> None:

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_bridge.atomic import partial_path, publish, sync
+from megatron_bridge.checkpoint.export_folder import finish_export, start_export
 from megatron_bridge.lora.factors import factors_of
 from megatron_bridge.lora.merge import merged, write_adapter
 from megatron_bridge.options import ModelOptions
@@ -78,15 +77,14 @@ def write_tensors(folder: Path, tensors: NamedTensors, file_bytes: int = FILE_BY
     (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def export_model(source: Source, folder: Path, masters: NamedTensors, options: ModelOptions, updated: bool) -> None:
+def export_model(
+    source: Source, folder: Path, masters: NamedTensors, options: ModelOptions, updated: bool, step: int | None
+) -> None:
     """Write the folder beside its place, and replace what is there only once it is complete.
 
     `masters` has the float32 tensors that were trained. If they were never `updated`, the folder equals the source.
     """
-    partial = partial_path(folder)
-    old = folder.with_name(f".{folder.name}.old")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
+    partial = start_export(folder)
     model = source.architecture
     dtype = getattr(torch, options.dtype)
     if options.lora:
@@ -101,9 +99,4 @@ def export_model(source: Source, folder: Path, masters: NamedTensors, options: M
     source.write_side_files(partial, "float32" if updated and dtype == torch.float32 else None)
     if options.quantize:
         write_quantization_config(options.quantize, model, partial)
-    sync(*partial.rglob("*"))
-    if folder.exists():
-        shutil.rmtree(old, ignore_errors=True)
-        folder.rename(old)
-    publish(partial, folder)
-    shutil.rmtree(old, ignore_errors=True)
+    finish_export(partial, folder, step)

@@ -24,6 +24,10 @@ class CheckpointReader:
         self.tensors = cast(dict[str, TensorStorageMetadata], metadata.state_dict_metadata)
         self.views: dict[tuple[str, tuple[int, ...]], Tensor] = {}
 
+    @property
+    def weight_names(self) -> set[str]:
+        return {key.removeprefix("weight.") for key in self.tensors if key.startswith("weight.")}
+
     def read(self, state: Mapping[str, WeightViews]) -> None:
         """Fill the views."""
         wanted: dict[str, list[ChunkStorageMetadata]] = {}
@@ -33,7 +37,10 @@ class CheckpointReader:
                 wanted.setdefault(key, []).append(ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
                 self.views[key, box.offsets] = view
         if missing := wanted.keys() - self.tensors.keys():
-            raise UserError(f"{self.folder} has no {min(missing)}. It was saved by a run that trained other weights.")
+            raise UserError(
+                f"{self.folder} has no {min(missing)}. It was saved by a run that trained other weights, as with "
+                "--freeze-router. Give the settings of its config.yaml."
+            )
         items = []
         for key, chunks in wanted.items():
             items += create_read_items_for_chunk_list(key, self.tensors[key], chunks)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from megatron_bridge.errors import UserError
 from megatron_bridge.families import granite_moe, llama, nemotron_h, qwen3_5, qwen3_moe
+from megatron_bridge.families.config_rules import check_config
 from megatron_bridge.families.hf_config import HfConfig
 from megatron_bridge.spec.architecture import Architecture
 
@@ -24,11 +25,15 @@ FAMILIES: dict[str, Callable[[HfConfig], Architecture]] = {
 
 def architecture_of(config: HfConfig) -> Architecture:
     model_type = config.whole.get("model_type")
-    if model_type not in FAMILIES:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise UserError(
             f"Models of type '{model_type}' are not supported. Use one of: {', '.join(FAMILIES)}. "
             "docs/adding-a-family.md shows how to add a type."
         )
     if config.whole.get("quantization_config"):
         raise UserError("This checkpoint is quantized. Train from the model's bfloat16 or float32 weights.")
-    return FAMILIES[model_type](config)
+    check_config(config)
+    try:
+        return FAMILIES[model_type](config)
+    except (TypeError, ValueError, LookupError, ArithmeticError) as error:
+        raise UserError(f"The model's config does not add up ({error}). Mend it, or --model-overrides.") from error

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from megatron_bridge.families.hf_config import HfConfig
-from megatron_bridge.families.llama import attention_of, decoder
+from megatron_bridge.families.llama import attention_of, decoder, head_size_error
 from megatron_bridge.spec.architecture import Architecture
 from megatron_bridge.spec.layers.experts import Experts
 
 
 def granite_moe(config: HfConfig) -> Architecture:
+    config.require(layer_types=[])  # with any, vLLM would add attention sinks
     attention = replace(attention_of(config), scale=config.get("attention_multiplier", 1.0))
     experts = Experts(
         hidden=config["hidden_size"],
@@ -18,8 +19,11 @@ def granite_moe(config: HfConfig) -> Architecture:
         router="router.layer.weight",
         stacked=("input_linear.weight", "output_linear.weight"),
     )
+    model = decoder(config, attention, experts, mlp_name="block_sparse_moe")
     return replace(
-        decoder(config, attention, experts, mlp_name="block_sparse_moe"),
+        model,
+        context=config.within_window(model.context),
+        engine_error=head_size_error(config),
         embedding_scale=config.get("embedding_multiplier", 1.0),
         residual_scale=config.get("residual_multiplier", 1.0),
         logit_divisor=config.get("logits_scaling", 1.0),

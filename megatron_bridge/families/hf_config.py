@@ -1,11 +1,12 @@
 """Reading a model's config.json, and changing it."""
 
+import contextlib
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_bridge.errors import UserError, did_you_mean
+from megatron_bridge.errors import UserError, did_you_mean, shown
 
 ROPE_KEYS = ("rope_parameters", "rope_scaling")  # the same thing, as transformers 5 and 4 write it
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -36,16 +37,24 @@ class HfConfig:
         for key, value in supported.items():
             if self.get(key, value) != value:
                 raise UserError(
-                    f"This model sets {key} to {self[key]!r}, and only {value!r} is supported. "
+                    f"This model sets {key} to {shown(self[key])}, and only {value!r} is supported. "
                     "docs/models.md lists the supported models."
                 )
 
     def has_tensor(self, suffix: str) -> bool:
         return any(name.endswith(suffix) for name in self.tensors)
 
+    @property
+    def rope(self) -> Mapping[str, Any]:
+        return self.get("rope_scaling") or self.get("rope_parameters") or {}
+
+    def within_window(self, context: int, default: int | None = None) -> int:
+        """Within one window, sliding attention is full attention. vLLM slides wherever the config has a window."""
+        return min(context, self.text.get("sliding_window", default) or context)
+
     def rope_context(self) -> int:
         """The longest sequence that the rotary embedding covers."""
-        rope = self.get("rope_scaling") or self.get("rope_parameters", {})
+        rope = self.rope
         kind = rope.get("rope_type", rope.get("type", "default"))
         if kind not in ROPE_TYPES:
             raise UserError(f"RoPE scaling of type '{kind}' is not supported. Use one of: {', '.join(ROPE_TYPES)}.")
@@ -53,7 +62,8 @@ class HfConfig:
         if kind != "default" and not rope.get("factor"):
             raise UserError(f"RoPE scaling of type '{kind}' needs a 'factor'. Add it with --model-overrides.")
         if kind == "yarn":
-            return int(rope.get("original_max_position_embeddings", context) * rope["factor"])
+            original = self.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
+            return int((original or context) * rope["factor"])
         return context
 
 
@@ -62,6 +72,7 @@ def overridden(whole: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
     changed = copy.deepcopy(dict(whole))
     text = changed.get("text_config") or changed
     for key, value in overrides.items():
+        key = str(key)
         if key in ROPE_KEYS and isinstance(value, Mapping):
             # Keep the file's own spelling: with both, transformers drops the base frequency without a word.
             key = "rope_parameters" if text.get("rope_parameters") else "rope_scaling"
@@ -80,7 +91,15 @@ def overridden(whole: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
         if rope.get("rope_type") == "yarn":
             # transformers and vLLM both read max_position_embeddings as the scaled length.
             rope.setdefault("original_max_position_embeddings", text["max_position_embeddings"])
-            text["max_position_embeddings"] = HfConfig(changed).rope_context()
+            with contextlib.suppress(TypeError, ValueError):  # check_config will name the wrong value
+                text["max_position_embeddings"] = HfConfig(changed).rope_context()
+    return changed
+
+
+def untied(whole: Mapping[str, Any]) -> dict[str, Any]:
+    changed = copy.deepcopy(dict(whole))
+    for part in (changed, changed.get("text_config") or {}):
+        part["tie_word_embeddings"] = False
     return changed
 
 

@@ -13,6 +13,8 @@ def attention_of(config: HfConfig, default_head_size: int | None = None) -> Atte
     config.require(attention_bias=False, use_sliding_window=False)
     hidden = config["hidden_size"]
     heads = config["num_attention_heads"]
+    if not heads or heads % (config.get("num_key_value_heads", heads) or heads + 1):
+        raise ValueError("num_key_value_heads must divide num_attention_heads")
     return Attention(
         hidden=hidden,
         heads=heads,
@@ -21,13 +23,21 @@ def attention_of(config: HfConfig, default_head_size: int | None = None) -> Atte
     )
 
 
+def head_size_error(config: HfConfig) -> str:
+    """For the families in which vLLM ignores head_dim."""
+    usual = config["hidden_size"] // config["num_attention_heads"]
+    return "" if config.get("head_dim", usual) == usual else f"it would take head_dim to be {usual}"
+
+
 def mlp_of(config: HfConfig) -> Mlp:
     return Mlp(hidden=config["hidden_size"], width=config["intermediate_size"])
 
 
 def decoder(config: HfConfig, attention: Attention, mlp: LayerSpec, mlp_name: str = "mlp") -> Architecture:
     """Blocks of attention and an MLP, under Llama's names."""
-    config.require(hidden_act="silu", mlp_bias=False)
+    config.require(hidden_act="silu", mlp_bias=False, layer_types=["full_attention"] * config["num_hidden_layers"])
+    rotated_share = config.rope.get("partial_rotary_factor") or config.get("partial_rotary_factor")
+    HfConfig({"partial_rotary_factor": rotated_share}).require(partial_rotary_factor=1)  # transformers would ignore it
     blocks = []
     for number in range(config["num_hidden_layers"]):
         block = f"model.layers.{number}"
@@ -45,18 +55,18 @@ def decoder(config: HfConfig, attention: Attention, mlp: LayerSpec, mlp_name: st
 
 
 def llama(config: HfConfig) -> Architecture:
-    return decoder(config, attention_of(config), mlp_of(config))
+    model = decoder(config, attention_of(config), mlp_of(config))
+    return replace(model, context=config.within_window(model.context))
 
 
 def mistral(config: HfConfig) -> Architecture:
     model = llama(config)
-    # Within one window, sliding attention is full attention. A missing key means 4,096, and null means no window.
-    window = config.text.get("sliding_window", 4096) or model.context
-    return replace(model, context=min(model.context, window))
+    return replace(model, context=config.within_window(model.context, default=4096))  # null means no window
 
 
 def qwen2(config: HfConfig) -> Architecture:
-    return decoder(config, replace(attention_of(config), qkv_bias=True), mlp_of(config))
+    model = decoder(config, replace(attention_of(config), qkv_bias=True), mlp_of(config))
+    return replace(model, engine_error=head_size_error(config))
 
 
 def qwen3(config: HfConfig) -> Architecture:

@@ -12,6 +12,9 @@ from megatron_bridge.spec.layers.mamba import Mamba
 
 def nemotron_h(config: HfConfig) -> Architecture:
     config.require(mlp_hidden_act="relu2", mamba_hidden_act="silu", use_conv_bias=True, use_bias=False, mlp_bias=False)
+    config.require(tie_word_embeddings=False)  # neither transformers nor vLLM would tie them
+    # Older names, which transformers would prefer.
+    config.require(mamba_n_groups=config["n_groups"], mamba_d_conv=config["conv_kernel"], mamba_conv_bias=True)
     mamba = Mamba(
         hidden=config["hidden_size"],
         heads=config["mamba_num_heads"],
@@ -25,7 +28,7 @@ def nemotron_h(config: HfConfig) -> Architecture:
         **dict.fromkeys(("*", "attention", "full_attention"), attention_of(config, default_head_size=128)),
         **dict.fromkeys(("-", "mlp"), replace(mlp_of(config), gated=False)),
     }
-    pattern = config.get("layers_block_type") or config["hybrid_override_pattern"]
+    pattern = config.get("layer_types") or config.get("layers_block_type") or config["hybrid_override_pattern"]
     if set(pattern) - set(kinds):
         raise UserError(
             "Nemotron-H with expert layers is not supported. Use a dense one, such as Nemotron-Nano-12B-v2."
@@ -38,9 +41,9 @@ def nemotron_h(config: HfConfig) -> Architecture:
     return Architecture(
         hidden=config["hidden_size"],
         vocab=config["vocab_size"],
-        context=config["max_position_embeddings"],
+        context=config.within_window(config["max_position_embeddings"]),
         norm_eps=config.get("layer_norm_epsilon", 1e-5),
-        tied=config.get("tie_word_embeddings", False),
+        tied=False,
         blocks=tuple(blocks),
         embedding=f"{root}.embeddings.weight",
         final_norm=f"{root}.norm_f.weight",

@@ -12,7 +12,9 @@ from megatron_bridge.spec.layers.experts import Experts
 
 
 def qwen3_5(config: HfConfig) -> Architecture:
-    config.require(hidden_act="silu", attn_output_gate=True, mlp_only_layers=[])
+    config.require(hidden_act="silu", attn_output_gate=True, mlp_only_layers=[], norm_topk_prob=True)
+    if config.get("output_gate_type") != "swish":
+        config.require(output_gate_type="silu")
     root = _root(config)
     attention = replace(attention_of(config, default_head_size=256), qk_norm=True, gated=True)
     delta_net = DeltaNet(
@@ -36,7 +38,7 @@ def qwen3_5(config: HfConfig) -> Architecture:
         vocab=config["vocab_size"],
         context=config.rope_context(),
         norm_eps=config.get("rms_norm_eps", 1e-6),
-        tied=bool(config.whole.get("tie_word_embeddings") or config.get("tie_word_embeddings")),
+        tied=bool(config.whole.get("tie_word_embeddings")),  # transformers and vLLM ask only the outer config
         blocks=tuple(blocks),
         embedding=f"{root}.embed_tokens.weight",
         final_norm=f"{root}.norm.weight",

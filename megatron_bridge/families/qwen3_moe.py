@@ -11,7 +11,7 @@ STACKED = ("experts.gate_up_proj", "experts.down_proj")
 
 
 def qwen3_moe(config: HfConfig) -> Architecture:
-    config.require(decoder_sparse_step=1, mlp_only_layers=[])
+    config.require(decoder_sparse_step=1, mlp_only_layers=[], shared_expert_intermediate_size=0)
     experts = Experts(
         hidden=config["hidden_size"],
         width=config["moe_intermediate_size"],

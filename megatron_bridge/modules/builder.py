@@ -13,6 +13,7 @@ from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_ba
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_layer_allocation import PipelineSplit
 from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
 from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
 from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
@@ -123,6 +124,7 @@ def build_model(
         vocab_size=model.embedding_weight.shard_shape(layout.tp)[0] * layout.tp,
         max_sequence_length=model.context,
         hybrid_layer_config_list=layer_configs[:-1],
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
         pre_process=place.pp == 0,
         post_process=place.pp == layout.pp - 1,
         share_embeddings_and_output_weights=model.tied,

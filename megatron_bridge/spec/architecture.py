@@ -28,6 +28,7 @@ class Architecture:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
+    engine_error: str = ""  # why an engine would build another model from the same config, if it would
 
     @cached_property
     def layers(self) -> tuple[LayerSpec, ...]:

@@ -69,3 +69,32 @@ def test_export(models, tmp_path):
     runs.train(model=models("qwen3"), rollouts=runs.write_replay(tmp_path / "replay", 1), output=run)
     runs.succeeded(runs.start("export", [run, "--output", tmp_path / "again"]))
     runs.assert_identical(runs.tensors(tmp_path / "again"), runs.tensors(run / "hf"))
+
+
+def tell_the_training_peak():
+    import torch
+
+    from grpo.loop import TrainingLoop
+
+    update = TrainingLoop.update_policy
+
+    def measured(loop, *args):
+        torch.cuda.reset_peak_memory_stats()
+        metrics = update(loop, *args)
+        workspaces = torch.cuda.memory_allocated() - sum(loop.trainer._all_memory.sizes)
+        return metrics | {"peak": torch.cuda.max_memory_allocated() - workspaces}
+
+    TrainingLoop.update_policy = measured
+
+
+def test_the_printed_plan_is_within_a_tenth_of_a_runs_peak(models, tmp_path, record_property):
+    """One command with and without --plan. The libraries' workspaces belong to the reserve, which is left out."""
+    records = [dict(group=0, prompt_ids=[i], completion_ids=[5] * 511, reward=i) for i in range(3)]
+    settings = dict(model=models("qwen3"), rollouts=runs.write_records(tmp_path / "records.jsonl", records))
+    settings |= dict(max_prompt_tokens=1, max_new_tokens=511, micro_batch_tokens=512, share_prompts=False)
+    plan = json.loads(runs.train(plan=True, json=True, nodes=1, gpus_per_node=1, **settings))
+    runs.train(output=tmp_path / "run", before=tell_the_training_peak, **settings)
+    (peak,) = runs.metrics(tmp_path / "run", "peak")
+    planned = plan["phases"]["train"] - plan["parts"]["train"]["reserve"]
+    record_property("error", planned / peak - 1)
+    assert planned == pytest.approx(peak, rel=0.1)

@@ -20,11 +20,12 @@ ENDS_EARLY = dict(eos_token_id=tiny.MANY_END_TOKENS)
         pytest.param("nemotron_h", {}, marks=TORCH_ONLY),
         pytest.param("nemotron_h", dict(recompute="selective"), marks=LIBRARIES),
         # vLLM runs delta nets only in bfloat16.
-        pytest.param("qwen3_5_moe", dict(router_replay=True, mismatch=1.15), marks=LIBRARIES),
+        pytest.param("qwen3_5_moe", dict(router_replay=True, mismatch=1.05), marks=LIBRARIES),
     ],
 )
 def test_one_rank(models, tmp_path, family, settings, record_property):
-    record_property("worst", loop.check_loop(models(family), tmp_path, **settings))
+    source = models(family, **tiny.CALM) if "mismatch" in settings else models(family)
+    record_property("worst", loop.check_loop(source, tmp_path, **settings))
     record_property("mismatch", max(runs.metrics(tmp_path, loop.MISMATCH)))
 
 

@@ -123,11 +123,14 @@ def test_branching_and_retention(baseline, tmp_path):
     runs.assert_identical(runs.tensors(tmp_path / "hf"), runs.tensors(baseline.folder / "hf"))
     assert runs.rollouts(tmp_path, 3) == runs.rollouts(baseline.folder, 3)
 
-    # Training the other way from here leaves step 4 the best.
+    # Training the other way from here leaves step 4 the best by the old reward. By the new one, a later step is.
     runs.train(output=tmp_path, **settings | dict(steps=8, reward=f"{runs.REWARDS}:letters", reward_weights=-1))
     assert runs.saved_steps(tmp_path) == [3, 4, 6, 8]
     assert sorted(file.name for file in (tmp_path / "rollouts").iterdir()) == ["step_000007.jsonl", "step_000008.jsonl"]
     runs.succeeded(runs.start("export", [tmp_path, "--step", "best"]))
+    best = max((line["eval/reward"], line["step"]) for line in runs.metrics(tmp_path)[2:] if "eval/reward" in line)[1]
+    assert [folder.name for folder in tmp_path.glob("hf_step_*")] == [f"hf_step_{best:06}"] and best > 4
+    runs.succeeded(runs.start("export", [tmp_path, "--step", "4"]))
     runs.assert_identical(runs.tensors(tmp_path / "hf_step_000004"), runs.tensors(baseline.folder / "hf"))
     assert "3, 4, 6, 8" in runs.refused(runs.start("export", [tmp_path, "--step", "5"]))
 

@@ -37,6 +37,8 @@ def check_engine(config: Config, model: Architecture, machine: Machine) -> None:
     def first_error(tp: int) -> str | None:
         return next(engine_layout_errors(model, tp, machine, engine.fp8), None)
 
+    if model.engine_error:
+        raise UserError(f"vLLM can't run this model: {model.engine_error}. Use another, or train on --rollouts.")
     if engine.fp8 and not machine.cuda:
         raise UserError("--rollout-fp8 needs a GPU. Leave it out.")
     if engine.fp8 and engine_dtype(model, config.model.dtype) != "bfloat16":
@@ -91,4 +93,6 @@ def _check_argument_names(names: Collection[str]) -> None:
 
         known = EngineArgs.__dataclass_fields__
         if name not in known:
-            raise UserError(f"--vllm-args sets {name}, which vLLM's engine does not take.{did_you_mean(name, known)}")
+            raise UserError(
+                f"--vllm-args sets {name}, which vLLM's engine does not take.{did_you_mean(str(name), known)}"
+            )

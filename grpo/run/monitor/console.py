@@ -12,6 +12,8 @@ from typing import TextIO
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from megatron_bridge.errors import printable
+
 COLUMNS = (
     ("reward", "train/reward", "6.3f"),
     ("entropy", "train/entropy", "5.2f"),
@@ -49,9 +51,9 @@ class Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            self.rich.print(f"warning: {record.getMessage()}", style="yellow")
+            self.rich.print(f"warning: {printable(record.getMessage())}", style="yellow")
         else:
-            self.rich.print(record.getMessage())
+            self.rich.print(printable(record.getMessage()))
 
     def start_bar(self, done: int, total: int) -> None:
         self.total = total

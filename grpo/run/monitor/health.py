@@ -6,11 +6,12 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from statistics import fmean, median
+from typing import Any
 
 log = logging.getLogger(__name__)
 
 WINDOW = 10  # steps that are averaged, and that pass before a warning is repeated
-WARM_UP = 30  # steps of a process in which its caches and allocators still fill
+WARM_UP = 30  # steps in which caches and allocators still fill
 GROWTH = 0.03  # of host memory, over four windows
 
 
@@ -21,6 +22,17 @@ class Health:
         self.highest: dict[str, float] = {}
         self.steps_seen = 0
         self.warned: dict[str, int] = {}
+        self.is_silent = False
+
+    def remember(self, lines: list[dict[str, Any]], comparable_since: int) -> None:
+        """The metrics of earlier starts, which were warned of then."""
+        self.is_silent = True
+        for line in lines:
+            metrics = {name: value for name, value in line.items() if isinstance(value, int | float)}
+            if line["step"] < comparable_since:
+                metrics.pop("train/reward", None)
+            self.check(line["step"], metrics)
+        self.is_silent = False
 
     def check(self, step: int, metrics: Mapping[str, float]) -> None:
         mismatch = metrics.get("train/token_mult_prob_error", 1.0)
@@ -60,6 +72,6 @@ class Health:
         return list(self.recent[name])
 
     def _warn(self, step: int, kind: str, text: str) -> None:
-        if step >= self.warned.get(kind, -WINDOW) + WINDOW:
+        if not self.is_silent and step >= self.warned.get(kind, -WINDOW) + WINDOW:
             self.warned[kind] = step
             log.warning("Step %d: %s", step, text)

@@ -10,6 +10,7 @@ from grpo.config.parts import Config
 from grpo.rollout.generator import GenerationReport
 from grpo.rollout.statistics import episode_metrics
 from grpo.run.folder import RunFolder
+from grpo.run.json_lines import read_lines
 from grpo.run.monitor.console import Console
 from grpo.run.monitor.health import Health
 from grpo.run.monitor.metrics import MetricsWriter, as_markdown
@@ -24,16 +25,20 @@ SHOWN_COMPLETIONS = 4  # that TensorBoard gets of a step
 class RunLogger:
     """All ranks call each method, and rank 0 writes."""
 
-    def __init__(self, config: Config, folder: RunFolder, step: int, timer: PhaseTimer, console: Console) -> None:
+    def __init__(
+        self, config: Config, folder: RunFolder, state: TrainState, timer: PhaseTimer, console: Console
+    ) -> None:
         self.timer = timer
         self.world = timer.world
         self.console = console
-        self.writer = MetricsWriter(folder, step, config.settings) if self.world.rank == 0 else None
+        self.writer = MetricsWriter(folder, state.step, config.settings) if self.world.rank == 0 else None
         self.health = Health(config.run.max_mismatch)
-        self.profile = Profile(folder.path / "profile", self.world.rank, config.run.profiled_step)
+        if self.writer:
+            self.health.remember(read_lines(folder.metrics), state.comparable_since)
+        self.profile = Profile(folder.profile, self.world.rank, config.run.profiled_step)
         self.peak_flops = peak_flops(self.world.device)
         self.step_started = time.monotonic()
-        console.start_bar(step, config.run.steps)
+        console.start_bar(state.step, config.run.steps)
 
     @contextlib.contextmanager
     def timing(self, step: int) -> Iterator[None]:

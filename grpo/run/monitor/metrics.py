@@ -18,13 +18,13 @@ from megatron_bridge.errors import UserError
 
 class MetricsWriter:
     def __init__(self, folder: RunFolder, step: int, settings: Settings) -> None:
-        """Forgets what came after `step`, which the run is about to do again."""
+        """TensorBoard hides what came after `step`, which the run is about to do again."""
         from torch.utils.tensorboard import SummaryWriter
 
         self.file = folder.metrics
         first_forgotten = step + 1 if step else 0
-        write_lines(self.file, read_lines(self.file, first_forgotten - 1))
-        self.board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=first_forgotten)
+        self.file.touch()
+        self.board = SummaryWriter(str(folder.tensorboard), purge_step=first_forgotten)
         self.wandb = _start_wandb(folder.path, settings) if settings.run.wandb_project else None
 
     def append(self, step: int, metrics: Mapping[str, float], completions: list[str]) -> None:

@@ -17,7 +17,7 @@ def log_summary(folder: RunFolder, status: str, steps: range, seconds: float, pl
         log.info("  %-19s%s", label, text)
 
     def values_of(key: str) -> list[float]:
-        return [line[key] for line in lines if line.get(key) is not None]
+        return [line[key] for line in lines if isinstance(line.get(key), int | float)]
 
     last_step = steps.stop - 1
     lines = read_lines(folder.metrics, last_step)
@@ -34,4 +34,6 @@ def log_summary(folder: RunFolder, status: str, steps: range, seconds: float, pl
         show("model", str(folder.hf))
     else:
         show("to go on", f"start again with --output {folder.path}")
-    show("curves", f"tensorboard --logdir {folder.path / 'tensorboard'}")
+        if (exported := folder.exported_step()) is not None:
+            show("model", f"{folder.hf} is still that of step {exported}; grpo-export writes a later one")
+    show("curves", f"tensorboard --logdir {folder.tensorboard}")

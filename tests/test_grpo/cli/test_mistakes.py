@@ -30,6 +30,18 @@ def files(models, tmp_path_factory):
     (folder / "bad.jsonl").write_text('{"prompt": "a", "answer": 1}\n{"prompt": a}\n')
     (folder / "unanswered.jsonl").write_text('{"prompt": "a", "answer": 1}\n{"prompt": "b"}\n')
     (folder / "replay.jsonl").write_text('{"group": 0, "prompt_ids": [1], "completion_ids": [500], "reward": 1}\n')
+    (folder / "aliases.yaml").write_text(
+        "stop: [&a0 [x, x]" + "".join(f", &a{i + 1} [{f'*a{i},' * 9}]" for i in range(9)) + "]"
+    )
+    (folder / "deep.yaml").write_text("stop: " + "[" * 5000)
+    (folder / "itself.yaml").write_text("vllm_args: &a {b: *a}")
+    (folder / "long.yaml").write_text("steps: " + "1" * 5000)
+    (folder / "huge.jsonl").write_text('{"group": 0, "prompt_ids": [1], "completion_ids": [5], "reward": 1e308}\n')
+    (shutil.copytree(models("llama"), folder / "unindexed") / "model.safetensors.index.json").write_text("{}")
+    (shutil.copytree(models("llama"), folder / "endless") / "generation_config.json").write_text('{"eos_token_id": 99}')
+    (folder / "narrow").symlink_to(models("qwen2", hidden_size=64))
+    (folder / "only_train").mkdir()
+    (folder / "only_train" / "train.csv").write_text("prompt,answer\na,1\nb,2\n")
     (folder / "typo.yaml").write_text("group_sise: 4\n")
     (folder / "broken.py").write_text("import not_installed\n")
     for name in ("llama", "granitemoe"):
@@ -65,6 +77,24 @@ def files(models, tmp_path_factory):
         ("--max-prompt-tokens 5", "Raise it"),
         ("--group-size 1", "--group-size must be 2 or more"),
         ("--router-replay", "for models with experts"),
+        ("--model {}/narrow", "it would take head_dim to be 16"),
+        ("--stop=", "--stop should have at least 1 character"),
+        ("--config {}/aliases.yaml", "has over 100,000 values"),
+        ("--config {}/deep.yaml", "nested over 32 deep"),
+        ("--config {}/itself.yaml", "has over 100,000 values"),
+        ("--config {}/long.yaml", "long.yaml can't be read"),
+        (f"--seed {'1' * 4000}", "--seed should be less than"),
+        ("--group-size 100000 --prompts-per-step 100000", "may be at most"),
+        ("--rollouts {}/huge.jsonl", "'reward' must be a finite number, or null, and at most 1e+18"),
+        ("--reward-weights 1e308", "--reward-weights can be at most"),
+        ("--model {}/unindexed", "has no weight_map"),
+        ("--model {}/endless", "end token 99 is not among its 99 ids"),
+        ('--model-overrides {{"max_position_embeddings":"4k"}}', "max_position_embeddings must be an integer"),
+        ('--model-overrides {{"num_hidden_layers":1000000000}}', "at most 1,024"),
+        ('--megatron-args {{"window_size":[4,0]}}', "can't set window_size"),
+        ('--megatron-args {{"moe_z_loss_coeff":0.1}}', "can't set moe_z_loss_coeff"),
+        ("--data {0}/only_train --eval-data {0}/only_train", "has no split for evaluation"),
+        ("--data {0}/only_train --eval-data {0}/only_train/train.csv", "Every prompt of"),
         ("--time-limit soon", "is not a duration"),
         ("--resume-from {}", "is not a checkpoint"),
         ("--vllm-args {{dtype:}}", "use --dtype"),
@@ -73,12 +103,36 @@ def files(models, tmp_path_factory):
         ("--megatron-args {{hidden_size:}}", "can't set hidden_size"),
         ('--megatron-args {{"moe_token_dispatcher_type":"flex"}}', "needs DeepEP, and that is not installed"),
     ],
+    ids=lambda value: value[:40],
 )
 def test_mistake(files, tmp_path, arguments, message):
     argv = ["--model", files / "llama", "--output", tmp_path / "run", *arguments.format(files).split()]
     printed = runs.refused(runs.start("train", argv))
     assert message in printed
-    assert len(printed.splitlines()) < 8 and not (tmp_path / "run").exists()
+    assert len(printed) < 1500 and len(printed.splitlines()) < 8 and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("mode", ["--plan --nodes 1", "--preview", "--prefetch"])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--reward nope.py", "nope.py does not exist"),
+        ("--data {}/unanswered.jsonl", "line 2: there is no answer"),
+        ("--rollout-tp 16", "--rollout-tp 16 must divide"),
+        ("--group-size 1", "--group-size must be 2 or more"),
+        ("--max-prompt-tokens 5", "Raise it"),
+    ],
+)
+def test_what_a_launch_refuses_is_refused_beforehand_too(files, mode, arguments, message):
+    argv = ["--model", files / "llama", *mode.split(), *arguments.format(files).split()]
+    assert message in runs.refused(runs.start("train", argv))
+
+
+def test_no_text_steers_the_terminal(files, tmp_path):
+    runs.write_records(tmp_path / "d\x1b[2J.jsonl", [dict(prompt="a", answer="\x1b]0;title\x07")])
+    printed = runs.train(model=files / "llama", data=tmp_path / "d\x1b[2J.jsonl", preview=1)
+    printed += runs.refused(runs.start_training(model=files / "llama", system_prompt="\x1b[31m", preview=1))
+    assert "\x1b" not in printed and "d\\x1b[2J.jsonl" in printed
 
 
 def test_one_rank_speaks(files, tmp_path):

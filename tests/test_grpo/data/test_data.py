@@ -1,26 +1,24 @@
 """Files as people save them give the same prompts as clean ones, or a message that names the line."""
 
+import bz2
 import csv
+import gzip
 import io
 import json
-from collections import Counter
+import lzma
+import time
 
-import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import tiny
 from grpo.config.schema import DataSettings
 from grpo.data import row_store
-from grpo.data.loader import DataLoader, PromptSet
-from grpo.data.prompts import Tokenizer
 from grpo.data.row_store import open_rows
-from grpo.data.rows import ColumnChoice, Row
+from grpo.data.rows import ColumnChoice
 from megatron_bridge.errors import UserError
-from megatron_bridge.source import Source
 
 CHAT = [{"role": "user", "content": "Q"}]
 
@@ -49,10 +47,15 @@ cells = st.one_of(
     header=st.sampled_from([("prompt", "answer"), ("Question", "ANSWER"), (" Problem ", "Solution")]),
     title=st.sampled_from(["", "My questions\n\n", "sep=;\n", "Question\n"]),
     blank_rows=st.booleans(),
+    compression=st.sampled_from([None, None, gzip, bz2, lzma]),
+    has_answers=st.booleans(),
 )
 def test_any_way_of_saving_gives_the_same_rows(
-    tmp_path_factory, rows, kind, encoding, newline, header, title, blank_rows
+    tmp_path_factory, rows, kind, encoding, newline, header, title, blank_rows, compression, has_answers
 ):
+    expected = [(prompt, answer if has_answers else None) for prompt, answer in rows]
+    if not has_answers:
+        header, rows, title = header[:1], [row[:1] for row in rows], title.replace("Question\n", "")
     records = [dict(zip(header, row, strict=True)) for row in rows]
     if kind == "json":
         text = json.dumps(records, indent=1, ensure_ascii=False)
@@ -60,10 +63,26 @@ def test_any_way_of_saving_gives_the_same_rows(
         text = "".join(json.dumps(record, ensure_ascii=False) + "\n" * (1 + blank_rows) for record in records)
     else:
         table = io.StringIO()
-        csv.writer(table, delimiter=kind, lineterminator="\n").writerows([header, *[("", "")] * blank_rows, *rows])
+        csv.writer(table, delimiter=kind, lineterminator="\n").writerows(
+            [header, *[[""] * len(header)] * blank_rows, *rows]
+        )
         text = title + table.getvalue()
     file = tmp_path_factory.getbasetemp() / f"saved.{kind if 'json' in kind else 'csv'}"
-    assert read(save(file, text.replace("\n", newline).encode(encoding))) == rows
+    content = text.replace("\n", newline).encode(encoding)
+    if compression:
+        file = file.with_name(file.name + {gzip: ".gz", bz2: ".bz2", lzma: ".xz"}[compression])
+        content = compression.compress(content)
+    try:
+        assert read(save(file, content)) == expected
+    except UserError as error:  # a cell of several lines, each with a tab, can't be told from stray quotes
+        assert kind == "\t" and "quotes join" in str(error) and any("\n" in cell for row in rows for cell in row)
+
+
+@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=4))
+def test_parquet_gives_the_same_rows(tmp_path_factory, rows):
+    file = tmp_path_factory.getbasetemp() / "saved.parquet"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([dict(prompt=p, answer=a) for p, a in rows]), file)
+    assert read(file) == rows
 
 
 @given(
@@ -122,6 +141,20 @@ def test_columns(tmp_path, record, settings, expected):
         ("d.csv", "prompt,answer,Answer\na,1,2\n", "'answer' is there twice"),
         ("d.csv", "a,1\nb,2\n", "has no header"),
         ("d.xlsx", "PK", "no known format"),
+        ("d.tsv", 'prompt\tanswer\n"a\t1\nb\t2\nc"\t3\n', "line 2: quotes join 3 lines"),
+        ("d.csv", "prompt\nInput | Output\ncat | chat\n", "line 1 and line 2 could each be the header"),
+        ("d.jsonl", '{"prompt": "a", "images": ["a.png"]}', "line 1: it has 'images'"),
+        ("d.jsonl", '{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "given text only"),
+        ("d.jsonl", '{"prompt": [{"role": "user", "content": null}]}', "must be text, not None"),
+        ("d.jsonl", '{"prompt": [{"role": "user", "content": " "}]}', "asks nothing"),
+        ("d.json", '{"instruction": "Solve", "data": [{"question": "a"}]}', "has rows under 'data'"),
+        ("d.json", '{"train": [{"question": "a"}], "test": [{"question": "b"}]}', "has rows under 'train'"),
+        ("d.jsonl", '{"prompt": "a"}\n{"prompt": "\\ud83d"}', "line 2: 'prompt' has half of a character"),
+        ("d.jsonl", '{"prompt": "a", "b": ' + "[" * 100 + "]" * 100 + "}", "nested more than 64 deep"),
+        ("d.json", "[" * 100_000, "nested more than 64 deep"),
+        ("d.jsonl", '{"prompt": "a", "answer": ' + "1" * 5000 + "}", "integer of over 4,000 digits"),
+        ("d.json", '[{"prompt": "a", "answer": ' + "1" * 5000 + "}]", "integer of over 4,000 digits"),
+        ("d.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99)[:-9], "damaged or incomplete"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -144,7 +177,8 @@ def test_folders_globs_and_saved_data_sets(tmp_path):
     for folder in (tmp_path / "files", tmp_path / "set"):
         assert read(folder) == [("train-0", None), ("train-1", None)]
         assert read(folder, for_evaluation=True) == [("test", None)]
-    assert len(read(tmp_path / "files" / "*.jsonl")) == 3
+    assert read(tmp_path / "files" / "*.jsonl") == [("train-0", None), ("train-1", None)]
+    assert read(tmp_path / "files" / "te*.jsonl") == [("test", None)]
 
 
 def test_large_data_is_converted_once_and_again_when_it_changes(tmp_path, monkeypatch):
@@ -153,52 +187,131 @@ def test_large_data_is_converted_once_and_again_when_it_changes(tmp_path, monkey
     file = save(tmp_path / "d.csv", "prompt,answer\na,1\nb,\n")
     assert read(file) == [("a", "1"), ("b", None)]
     with monkeypatch.context() as patched:
-        patched.setattr(row_store, "_convert", None)
+        patched.setattr(row_store._Conversion, "write", None)
         assert open_rows(str(file), DataSettings()).missing_columns == {"answer": f"{file}, line 3"}
     assert read(save(file, "prompt,answer\nc,22\n")) == [("c", "22")]
 
 
-def tokenizer(folder, **settings):
-    return Tokenizer(Source.open(str(folder)), DataSettings(**settings))
-
-
-def test_one_start_token_for_chat_and_plain_prompts(models, tmp_path):
-    base = tiny.write(tmp_path, "llama")
-    (base / "chat_template.jinja").unlink()
-    cases = [
-        (models("llama"), {}, "Q", "<s>u:Q\na:"),
-        (
-            models("llama"),
-            dict(system_prompt="S", chat_template_args={"enable_thinking": False}),
-            CHAT,
-            "<s>s:S\nu:Q\nA:",
-        ),
-        (models("llama"), dict(chat_template=False), "Q", "<s>Q"),
-        (base, {}, "<s>Q", "<s>Q"),
-        (base, dict(system_prompt="S"), CHAT, "<s>S\n\nQ"),
-    ]
-    for folder, settings, given_prompt, text in cases:
-        prompt = tokenizer(folder, **settings).prompt(Row(given_prompt, {}))
-        assert prompt.text == text == "".join(tiny.TOKENS[i] for i in prompt.ids)
-        assert prompt.ids.tolist().count(0) == 1
-
-
-def test_every_row_is_seen_and_long_ones_are_counted(models, tmp_path):
-    text = "".join(json.dumps({"prompt": "x" * 50 if i == 7 else str(i)}) + "\n" for i in range(31))
-    rows = open_rows(str(save(tmp_path / "d.jsonl", text)), DataSettings())
-    prompts = PromptSet("train", rows, np.arange(31), tokenizer(models("llama")), 20)
-    loader, steps, dropped = DataLoader(prompts, seed=0), [], 0
-    for _ in range(15):
-        resumed = DataLoader(prompts, seed=0, position=loader.position)
-        drawn, too_long = loader.draw(16)
-        assert [p.text for p in resumed.draw(16)[0]] == [p.text for p in drawn]
-        steps.append([prompt.row.prompt for prompt in drawn])
-        dropped += too_long
-    assert len(set(steps[0] + steps[1][:14])) == 30
-    assert set(Counter(prompt for step in steps for prompt in step).values()) == {8}
-    assert dropped == loader.position - 240 in (7, 8)
-
-
 def test_a_misspelt_placeholder_is_refused():
     with pytest.raises(ValueError, match="Did you mean question"):
-        ColumnChoice(template="{qestion}").row({"question": "Q"})
+        ColumnChoice.of(DataSettings(prompt_template="{qestion}")).row({"question": "Q"})
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (r"Question:\n{prompt}\nAnswer:", "Question:\nQ\nAnswer:"),
+        (r"{question}\n\nShow a \neq b, \nu and\tA", "Q\n\nShow a \\neq b, \\nu and\tA"),
+        (r"\text{prompt}", r"\textQ"),
+        ("Solve: {}", UserError("fills in nothing")),
+        ("Solve: %s $prompt", UserError("fills in nothing")),
+        ("{{ prompt }}", UserError("single braces")),
+        (r"{prompt} in \boxed{{answer}}", UserError("single braces")),
+        ("{level}: { prompt }", UserError("single braces")),
+        ("Level {level}", UserError("leaves out 'question'")),
+    ],
+)
+def test_templates(tmp_path, template, expected):
+    file = save(tmp_path / "d.jsonl", json.dumps(dict(question="Q", answer="7", level=2)))
+    if isinstance(expected, UserError):
+        with pytest.raises(UserError, match=str(expected)):
+            read(file, prompt_template=template)
+    else:
+        assert read(file, prompt_template=template) == [(expected, "7")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings", "prompts"),
+    [
+        (
+            "d.csv",
+            "prompt\nFirst\nSecond\nInput | Output\ncat | chat\n",
+            {},
+            ["First", "Second", "Input | Output", "cat | chat"],
+        ),
+        ("d.tsv", "prompt\nIf x = 2, what is 2x?\n", {}, ["If x = 2, what is 2x?"]),
+        ("d.csv", 'prompt\nIf x = 2, what; is\n"a, ""b"""\n', {}, ["If x = 2, what; is", 'a, "b"']),
+        ("d.csv", "Question;\n;\nprompt;answer\na;1\n", {}, ["a"]),
+        ("d.csv", "| prompt | answer |\n| --- | --- |\n| a | 1 |\n", {}, ["a"]),
+        ("d.tsv", 'prompt\tanswer\n5" nail\t1\nb\t2\n6" nail\t3\n', {}, ['5" nail', "b", '6" nail']),
+        ("d.json", '{"version": 1, "tags": [], "data": [{"prompt": "a"}, {"prompt": "b"}]}', {}, ["a", "b"]),
+        ("d.jsonl", '{"prompt": "a", "image": "python:3.11"}', {}, ["a"]),
+        ("d.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n'), {}, ["a"]),
+        (
+            "d.jsonl",
+            '{"prompt": [{"role": "user", "content": [{"type": "text", "text": "Q"}]}], "images": []}',
+            {},
+            [CHAT],
+        ),
+        ("d.csv", "prompt\n\u00e9\n".encode("utf-16"), dict(encoding="utf-16-le"), ["\u00e9"]),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_files_that_could_be_misread(tmp_path, name, content, settings, prompts):
+    assert [prompt for prompt, _ in read(save(tmp_path / name, content), **settings)] == prompts
+
+
+def test_a_template_shows_no_worked_solution_and_no_blank_question(tmp_path):
+    chat = dict(messages=[*CHAT, {"role": "assistant", "content": "7"}])
+    for record, template, message in (
+        (chat, "{messages}", "is a chat"),
+        (dict(question="", a=1), "{question}{a}", "is empty"),
+    ):
+        with pytest.raises(UserError, match=message):
+            read(save(tmp_path / "d.jsonl", json.dumps(record)), prompt_template=template)
+
+
+def test_a_byte_order_mark_hides_no_column(tmp_path):
+    assert read(save(tmp_path / "d.csv", "\ufeffanswer,prompt\n1,a\n"), encoding="utf-8") == [("a", "1")]
+
+
+def test_bad_rows_are_skipped_and_counted_on_request(tmp_path):
+    lines = ['{"prompt": "a", "answer": 1}', "{", '{"prompt": "\\ud83d", "answer": 1}', '{"prompt": "b"}', "[]"]
+    file = save(tmp_path / "d.jsonl", "\n".join(lines))
+    rows = open_rows(str(file), DataSettings(skip_bad_rows=True), needed_columns=frozenset({"answer"}))
+    assert (len(rows), rows.notes.skipped) == (1, 4) and "line 2: not valid JSON" in rows.notes.first_skipped
+    assert read(save(tmp_path / "d.csv", 'prompt,answer\na,1,2\n"b"c,1\nd,1\n'), skip_bad_rows=True) == [("d", "1")]
+    with pytest.raises(UserError, match="Every row"):
+        read(save(file, "{\n"), skip_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    ("names", "training", "evaluation"),
+    [
+        ("train.jsonl.gz test.jsonl", "train.jsonl.gz", "test.jsonl"),
+        ("training.jsonl testing.jsonl", "training.jsonl", "testing.jsonl"),
+        ("data.jsonl valid.jsonl", "data.jsonl", "valid.jsonl"),
+        ("train_v2/train.jsonl train_v2/test.jsonl", "train_v2/train.jsonl", "train_v2/test.jsonl"),
+        ("train/0.jsonl test/0.jsonl val/0.jsonl", "train/0.jsonl", "val/0.jsonl"),
+        ("contest.jsonl MathTestSet.jsonl held-out.jsonl", "contest.jsonl", "held-out.jsonl"),
+        ("train.jsonl.zst test.jsonl", UserError("no known format"), "test.jsonl"),
+        ("train.xlsx train.jsonl dev.jsonl", "train.jsonl", "dev.jsonl"),
+        ("train/unit_tests.jsonl test/train_problems.jsonl", "train/unit_tests.jsonl", "test/train_problems.jsonl"),
+        ("gsm8ktrain.jsonl gsm8ktest.jsonl training_notes.txt", "gsm8ktrain.jsonl", "gsm8ktest.jsonl"),
+        ("test.jsonl", UserError("only files for evaluation"), "test.jsonl"),
+        ("a.jsonl train_test.jsonl", UserError("both training and evaluation"), UserError("both")),
+    ],
+)
+def test_which_files_of_a_folder_are_read(tmp_path, names, training, evaluation):
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        row = json.dumps({"prompt": name}).encode()
+        save(tmp_path / name, gzip.compress(row) if name.endswith(".gz") else row)
+    for for_evaluation, expected in ((False, training), (True, evaluation)):
+        if isinstance(expected, UserError):
+            with pytest.raises(UserError, match=str(expected)):
+                read(tmp_path, for_evaluation)
+        else:
+            assert read(tmp_path, for_evaluation) == [(expected, None)]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_ten_times_the_rows_take_about_ten_times_as_long(tmp_path, suffix):
+    def seconds(count):
+        rows = [f'{{"prompt": "{i}"}}' if suffix == "jsonl" else f"{i},1" for i in range(count)]
+        file = save(tmp_path / f"{count}.{suffix}", "prompt,answer\n" * (suffix == "csv") + "\n".join(rows))
+        started = time.process_time()
+        assert len(open_rows(str(file), DataSettings())) == count
+        return time.process_time() - started
+
+    assert seconds(50_000) < 15 * seconds(5_000) + 0.1

@@ -86,6 +86,18 @@ def test_kl_estimators_and_overlong_shaping():
     assert [overlong_penalty(length, shaping) for length in (80, 90, 100, 120)] == [0, 0.5, 1, 1]
 
 
+def test_the_gradient_of_k1_is_on_average_that_of_the_kl():
+    logits = T([0.3, -1.0, 2.0], requires_grad=True)
+    for reference_logprobs in (logits.detach().log_softmax(0), T([0.5, 0.2, 0.3]).log()):
+        log_ratio = logits.log_softmax(0) - reference_logprobs
+        expected_estimate = (logits.softmax(0).detach() * kl_estimate("k1", log_ratio)).sum()
+        (ours,) = torch.autograd.grad(expected_estimate, logits, retain_graph=True)
+        (of_the_kl,) = torch.autograd.grad((logits.softmax(0) * log_ratio).sum(), logits)
+        assert ours.tolist() == pytest.approx(of_the_kl.tolist(), abs=1e-6)
+    same = T([-1.0], requires_grad=True)
+    assert torch.autograd.grad(kl_estimate("k1", same - same.detach()), same)[0] == 0
+
+
 def test_schedule():
     schedule = config_of(lr=1, warmup_steps=2, lr_decay="cosine", min_lr_share=0.5, steps=4).schedule
     assert [learning_rate(schedule, step) for step in (1, 2, 3, 4)] == approx([0.5, 1, 1, 0.75])

@@ -57,17 +57,20 @@ def keep_cached_prefixes():
         ("qwen3_moe", 2, dict(ep=2, rollout_tp=2), 1.001),
         ("granitemoe", 1, dict(max_new_tokens=33), 1.001),  # long enough for packed weights
         ("nemotron_h", 2, dict(tp=2), 1.001),
-        ("qwen3_5", 1, {}, 1.15),  # vLLM runs these two only in bfloat16
-        ("qwen3_5_moe", 1, {}, 1.15),
+        ("qwen3_5", 1, {}, 1.05),  # vLLM runs these two only in bfloat16
+        ("qwen3_5_moe", 1, {}, 1.05),
     ],
 )
 def test_engine_follows_large_updates(models, one_long_prompt, family, ranks, layout, limit, record_property):
     run = one_long_prompt["output"]
-    runs.train(ranks, model=models(family), steps=5, temperature=0.6, **one_long_prompt, **layout)
+    source = models(family, **tiny.CALM) if limit > 1.001 else models(family)
+    runs.train(ranks, model=source, steps=5, temperature=0.6, **one_long_prompt, **layout)
     record_property("mismatch", max(runs.metrics(run, MISMATCH)))
+    record_property("gen_kl_error", max(runs.metrics(run, "train/gen_kl_error")))
     assert max(runs.metrics(run, MISMATCH)) < limit
+    assert 0 <= max(runs.metrics(run, "train/gen_kl_error")) < 0.002
     # The updates were large: under the starting weights, the last rollouts would be far outside the limit.
-    model, last = tiny.load(models(family)), runs.rollouts(run, 5)
+    model, last = tiny.load(source), runs.rollouts(run, 5)
     mismatches = [
         reference.chosen(reference.completion_logprobs(model, r, 0.6), r) - torch.tensor(r["logprobs"]) for r in last
     ]
@@ -76,10 +79,10 @@ def test_engine_follows_large_updates(models, one_long_prompt, family, ranks, la
 
 @pytest.mark.parametrize(
     ("family", "fault", "limit"),
-    [("qwen3_moe", sync_only_once, 1.001), ("qwen3_5", sync_only_once, 1.15), ("llama", keep_cached_prefixes, 1.001)],
+    [("qwen3_moe", sync_only_once, 1.001), ("qwen3_5", sync_only_once, 1.05), ("llama", keep_cached_prefixes, 1.001)],
 )
 def test_the_mismatch_shows_a_stale_engine(models, one_long_prompt, family, fault, limit):
-    printed = runs.train(model=models(family), steps=3, before=fault, **one_long_prompt)
+    printed = runs.train(model=models(family, **tiny.CALM), steps=3, before=fault, **one_long_prompt)
     mismatches = runs.metrics(one_long_prompt["output"], MISMATCH)
     assert mismatches[0] < limit < mismatches[-1]
     assert "The trainer and the engine disagree" in printed

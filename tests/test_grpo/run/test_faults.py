@@ -42,21 +42,27 @@ def never_end():
     job.log_summary = lambda *_: (job.log.info("Waiting\nto be killed"), sleep_for_ever())
 
 
-def kill_at_random(rng, run, launch, mid_save):
+def hang_in_the_first_save():
+    """With the shards written and the folder not yet named."""
+    from megatron_bridge.checkpoint import save
+
+    save.publish = lambda *_: sleep_for_ever()
+    never_end()
+
+
+def kill_at_random(rng, run, settings, mid_save):
     """Returns whether a save was under way."""
 
     def saving():
         return any((run / "checkpoints").glob(".step_*.partial"))
 
-    printed = rng.randint(2, 4)  # the two opening lines come before any model is built
-    wait_for(lambda: len(launch.output.splitlines()) >= printed, launch)
-    if mid_save:
-        wait_for(saving, launch)
-    else:
-        time.sleep(rng.uniform(0, 0.5))
+    launch = runs.start_training(2, before=hang_in_the_first_save if mid_save else never_end, **settings)
+    printed = rng.randint(3, 5)  # the three opening lines come before any model is built
+    wait_for(saving if mid_save else lambda: len(launch.output.splitlines()) >= printed, launch)
+    time.sleep(rng.uniform(0, 0.02 if mid_save else 0.5))
     for victim in rng.choice([launch.processes, launch.processes[:1], launch.processes[1:]]):
         victim.kill()
-    assert any(launch.finish(grace=rng.choice([0, 1])).codes)
+    assert any(launch.finish(grace=0 if mid_save else rng.choice([0, 1])).codes)
     return saving()
 
 
@@ -65,14 +71,28 @@ def kill_at_random(rng, run, launch, mid_save):
 )
 def test_kills_change_nothing(undisturbed, models, tmp_path, seed, kills, record_property):
     rng, settings = random.Random(seed), dict(model=models("qwen3"), output=tmp_path, **TWO)
-    in_a_save = [
-        kill_at_random(rng, tmp_path, runs.start_training(2, before=never_end, **settings), mid_save=i == 0)
-        for i in range(kills)
-    ]
+    in_a_save = [kill_at_random(rng, tmp_path, settings, mid_save=i == 0) for i in range(kills)]
     record_property("mid_save", sum(in_a_save))
+    assert in_a_save[0]
     runs.train(2, **settings)
     runs.assert_same_run(tmp_path, undisturbed)
     assert not list((tmp_path / "checkpoints").glob(".*"))
+
+
+def wait_for_a_stop_after_each_step():
+    """So that the run can't finish first, however fast the machine."""
+    from grpo.loop import TrainingLoop
+
+    train_step = TrainingLoop.train_step
+
+    def then_wait(loop, step):
+        train_step(loop, step)
+        deadline = time.monotonic() + 20
+        while not loop.progress.stop.is_requested(fresh=True):
+            assert time.monotonic() < deadline, "the request to stop was swallowed"
+            time.sleep(0.01)
+
+    TrainingLoop.train_step = then_wait
 
 
 def test_stopping_saves_the_last_step(undisturbed, models, tmp_path):
@@ -82,15 +102,13 @@ def test_stopping_saves_the_last_step(undisturbed, models, tmp_path):
         "SIGINT": lambda launch: [os.kill(process.pid, signal.SIGINT) for process in launch.processes],
         "the stop file": lambda launch: (tmp_path / "STOP").touch(),
     }
-    for reason, stop in stops.items():
-        launch = runs.start_training(2, **settings)
+    for step, (reason, stop) in enumerate(stops.items(), 1):
+        launch = runs.start_training(2, before=wait_for_a_stop_after_each_step, **settings)
         wait_for(lambda launch=launch: " entropy " in launch.output, launch)
         stop(launch)
         printed = runs.succeeded(launch)
-        if (tmp_path / "status").read_text() == "finished\n":  # the last step was already under way
-            break
-        assert f"Stopped by {reason} at step {runs.saved_steps(tmp_path)[-1]}," in printed
-        assert runs.saved_steps(tmp_path)[-1] == runs.metrics(tmp_path)[-1]["step"]
+        assert f"Stopped by {reason} at step {step}," in printed
+        assert step == runs.saved_steps(tmp_path)[-1] == runs.metrics(tmp_path)[-1]["step"]
     runs.train(2, **settings)
     runs.assert_same_run(tmp_path, undisturbed)
 

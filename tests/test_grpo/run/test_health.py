@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from grpo.run.monitor.health import Health
+from grpo.training.colocation import Colocation
 
 
 @pytest.mark.parametrize(
@@ -26,9 +27,19 @@ def test_health_warnings(name, values, warning, caplog):
 
 
 def test_memory_left_after_sleep_is_watched(caplog):
-    from grpo.training.colocation import Colocation
-
     colocation = SimpleNamespace(left_after_sleep=[], world=SimpleNamespace(all_gather=lambda value: [0, value]))
     for left in (2, 4, 4.5, 4, 12, 12):
         Colocation._watch_growth(colocation, left)
     assert caplog.messages == ["Device memory left after the engine sleeps has grown from 4.0 to 12.0 GiB."]
+
+
+def test_a_resume_remembers_unless_the_reward_has_changed(caplog):
+    past = [{"step": step, "train/reward": 0.8, "memory/host_gib": 5 + 0.01 * step} for step in range(1, 70)]
+    for comparable_since, expected in ((0, ["growing", "collapsed"]), (70, ["growing"])):
+        caplog.clear()
+        health = Health(1.05)
+        health.remember(past, comparable_since)
+        assert not caplog.text
+        for step in range(70, 79):
+            health.check(step, {"train/reward": 0.1, "memory/host_gib": 5 + 0.01 * step})
+        assert [word for word in ("growing", "collapsed") if word in caplog.text] == expected

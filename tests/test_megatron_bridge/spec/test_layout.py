@@ -36,6 +36,8 @@ def models(draw):
     sizes |= dict.fromkeys(("num_experts", "num_local_experts"), 2 * draw(size))
     sizes |= dict(linear_num_key_heads=key_heads, linear_num_value_heads=key_heads * draw(size))
     sizes |= dict(n_groups=groups, mamba_num_heads=groups * draw(size), vocab_size=draw(st.integers(1, 40)))
+    if family == "qwen3_moe":
+        del sizes["shared_expert_intermediate_size"]
     return architecture_of(HfConfig(sizes))
 
 

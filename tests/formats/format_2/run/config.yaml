@@ -15,6 +15,7 @@ prompt_template: null
 chat_template: true
 chat_template_args: {}
 system_prompt: null
+skip_bad_rows: false
 max_prompt_tokens: 256
 reward: math
 format_pattern: (<think>)?.+</think>.+

@@ -1,0 +1,114 @@
+"""Which files of a folder or a glob are for training, and which for evaluation. Their names tell."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from grpo.data.readers import SUFFIXES
+from megatron_bridge.errors import UserError
+
+_ENDINGS = r"(?:s|set|sets|data|split)?"
+_TRAINING = re.compile(rf"(?![a-z]*strain)[a-z]*train(?:ing)?{_ENDINGS}")
+_TEST = "testing|testmini|(?:k|my|math|full|mini)?test"  # the k of gsm8ktest
+# In the order in which --eval-data prefers them.
+_EVALUATION = [
+    re.compile(rf"(?:{words}){_ENDINGS}")
+    for words in ("validation|validate", "val|valid", "dev", "eval|evaluation", "heldout|holdout", _TEST)
+]
+_UNREADABLE_DATA = (".zst", ".zip", ".xlsx", ".xls", ".arrow", ".feather", ".txt", ".pkl", ".gz", ".bz2", ".xz", ".lz4")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json")
+_NO_MEANING = {"of", *(suffix[1:] for suffix in (*SUFFIXES, *_UNREADABLE_DATA)), "bz"}
+
+SplitKind = Literal["training", "evaluation", "both", None]
+
+
+def data_files_in(folder: Path) -> Iterator[Path]:
+    """With those that can't be read but are named for a split, so that none is passed over in silence."""
+    for file in folder.rglob("*"):
+        relative = file.relative_to(folder)
+        is_hidden = any(part.startswith((".", "~$")) for part in relative.parts)
+        suffixes = {suffix.lower() for suffix in file.suffixes[-2:]}
+        is_data = file.suffix.lower() in SUFFIXES
+        if file.suffix.lower() in _UNREADABLE_DATA:
+            has_readable_twin = any(file.with_suffix(suffix).exists() for suffix in ("", *SUFFIXES))
+            is_data = not has_readable_twin and bool(suffixes & set(SUFFIXES) or split_of(Path(file.name)))
+        if is_data and file.is_file() and file.name not in _NOT_DATA and not is_hidden:
+            yield file
+
+
+def split_of(path: Path) -> SplitKind:
+    words = _telling_words(path)
+    is_training = any(map(_TRAINING.fullmatch, words))
+    is_evaluation = _evaluation_rank(words) < len(_EVALUATION)
+    if is_training and is_evaluation:
+        return "both"
+    if is_training:
+        return "training"
+    return "evaluation" if is_evaluation else None
+
+
+def choose_files(
+    value: str, folder: Path, files: list[Path], for_evaluation: bool, is_glob: bool = False
+) -> list[Path]:
+    """A folder with train.parquet and test.parquet must not be trained on whole. A glob may ask for either."""
+    if len(files) < 2 and is_glob:
+        return files
+    kinds = {file: split_of(file.relative_to(folder)) for file in files}
+
+    readable_kinds = {kinds[file] for file in files if set(file.suffixes[-2:]) & set(SUFFIXES)}
+    is_a_note = {file: file.suffix == ".txt" and kinds[file] in readable_kinds for file in files}
+    files = [file for file in files if not is_a_note[file]]
+
+    def of_kind(*wanted: SplitKind) -> list[Path]:
+        return [file for file in files if kinds[file] in wanted]
+
+    if of_kind("both") and of_kind("both") != files:
+        raise UserError(
+            f"The name of {of_kind('both')[0]} speaks of both training and evaluation. "
+            f"In the place of {value}, name the files that you mean."
+        )
+    if for_evaluation and is_glob:
+        return of_kind("evaluation", None) or files
+    if for_evaluation:
+        ranks = {file: _evaluation_rank(_telling_words(file.relative_to(folder))) for file in of_kind("evaluation")}
+        best = min(ranks.values(), default=None)
+        return [file for file in ranks if ranks[file] == best] or of_kind(None) or files
+    if is_glob:
+        return of_kind("training", None) or files
+    if files and of_kind("evaluation") == files:
+        raise UserError(f"{value} has only files for evaluation, such as {files[0]}. To train on one, name the file.")
+    return of_kind("training") or of_kind(None) or files
+
+
+def choose_split(splits: list[str], for_evaluation: bool) -> str | None:
+    """Of a data set. None if the user must choose."""
+    if for_evaluation:
+        named = [split for split in splits if split_of(Path(split)) == "evaluation"]
+        if named:
+            return min(named, key=lambda split: (_evaluation_rank(_telling_words(Path(split))), len(split)))
+    elif "train" in splits:
+        return "train"
+    if len(splits) == 1 and (for_evaluation or split_of(Path(splits[0])) != "evaluation"):
+        return splits[0]
+    return None
+
+
+def _telling_words(path: Path) -> list[str]:
+    """Those of its last part that names a split: train_v2/test.jsonl is for evaluation.
+
+    A part that names nothing else comes first: train/unit_tests.jsonl is for training.
+    """
+    telling = []
+    for part in reversed(path.parts):
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part).lower()
+        words = re.findall(r"[a-z]+", re.sub(r"(?<=h[eo]ld)[-_ ](?=out)", "", spaced))
+        if any(map(_TRAINING.fullmatch, words)) or _evaluation_rank(words) < len(_EVALUATION):
+            telling.append(words)
+    exact = [words for words in telling if sum(word not in _NO_MEANING for word in words) == 1]
+    return next(iter(exact + telling), [])
+
+
+def _evaluation_rank(words: list[str]) -> int:
+    ranks = [rank for rank, pattern in enumerate(_EVALUATION) if any(map(pattern.fullmatch, words))]
+    return min(ranks, default=len(_EVALUATION))

@@ -1,0 +1,83 @@
+"""A row's prompt and tools, checked and in one form. Each function raises ValueError with the cause and the fix."""
+
+import json
+import re
+from typing import Any
+
+Messages = list[dict[str, Any]]
+
+_CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def checked_text(name: str, text: str) -> str:
+    if not text.isascii() and (half := _SURROGATE.search(text)):
+        raise ValueError(f"'{name}' has half of a character, {half[0]!a}, as cutting an emoji leaves it. Remove that")
+    return text
+
+
+def checked_prompt(name: str, prompt: Any) -> str | Messages:
+    if isinstance(prompt, str) and _CHAT_IN_A_CELL.match(prompt):
+        prompt = _parsed(name, prompt, "a list of messages")
+    if isinstance(prompt, str) and prompt.strip():
+        return checked_text(name, prompt)
+    if isinstance(prompt, list) and prompt and all(map(_is_message, prompt)):
+        messages = [_checked_message(name, message) for message in prompt]
+        asking = [message for message in messages if message["role"] != "assistant"]
+        if not asking or (asking[-1]["role"] != "tool" and not asking[-1]["content"].strip()):
+            raise ValueError(f"'{name}' asks nothing: its last message to the model is empty or missing. Fill it in")
+        return messages
+    raise ValueError(f"'{name}' must be text, or a list of messages with a role and text content, not {prompt!r:.40}")
+
+
+def tools_of(value: Any) -> list[dict[str, Any]] | None:
+    """None for a column of that name that holds no schemas."""
+    if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
+        value = _parsed("tools", value, "a list of schemas")
+    if isinstance(value, list) and all(isinstance(tool, str) and tool.lstrip().startswith("{") for tool in value):
+        value = [_parsed("tools", tool, "a list of schemas") for tool in value]
+    if not isinstance(value, list) or not value or not all(isinstance(tool, dict) for tool in value):
+        return None
+    checked_text("tools", json.dumps(value, ensure_ascii=False, default=str))
+    return [_without_nulls(tool) for tool in value]
+
+
+def _parsed(name: str, cell: str, what: str) -> Any:
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"'{name}' looks like {what}, but is not JSON. Save it as JSON") from error
+
+
+def _is_message(value: Any) -> bool:
+    has_role = isinstance(value, dict) and isinstance(value.get("role"), str) and value["role"]
+    return bool(has_role and ("content" in value or "tool_calls" in value))
+
+
+def _checked_message(name: str, message: dict[str, Any]) -> dict[str, Any]:
+    message = _without_nulls(message)
+    content = message.get("content")
+    if content is None and message["role"] in ("system", "assistant"):
+        content = ""
+    if isinstance(content, list):
+        content = "".join(_text_of_part(name, part) for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"the content of a {message['role']} message in '{name}' must be text, not {content!r:.40}")
+    checked_text(name, json.dumps(message, ensure_ascii=False, default=str))
+    return message | {"content": content}
+
+
+def _text_of_part(name: str, part: Any) -> str:
+    is_text = isinstance(part, dict) and part.get("type", "text") in ("text", "input_text", "output_text")
+    if not is_text or not isinstance(part.get("text"), str):
+        raise ValueError(f"'{name}' has the part {part!r:.40}, and the model is given text only. Remove it")
+    return str(part["text"])
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object the keys that any has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(member) for key, member in value.items() if member is not None}
+    if isinstance(value, list):
+        return [_without_nulls(member) for member in value]
+    return value

@@ -1,0 +1,86 @@
+"""Opening a text file as people save it: in one of several encodings, and perhaps compressed."""
+
+import bz2
+import codecs
+import functools
+import gzip
+import logging
+import lzma
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from megatron_bridge.errors import UserError
+
+log = logging.getLogger(__name__)
+
+MAX_ROW = 8 << 20  # characters in a text file, and bytes otherwise
+COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+def format_of(file: Path) -> str:
+    """Its suffix, but for that of a compression."""
+    if file.suffix.lower() in COMPRESSIONS:
+        file = file.with_suffix("")
+    return file.suffix.lower()
+
+
+def open_text(file: Path, encoding: str | None) -> TextIO:
+    """After its byte order mark, if it has one."""
+    stream: TextIO = _open(file, "rt", encoding=encoding or _encoding(file))
+    if stream.read(1) != "\ufeff":
+        stream.seek(0)
+    return stream
+
+
+def too_large(file: Path | str, place: str) -> UserError:
+    return UserError(f"{file}, {place}: the row is larger than the limit of {MAX_ROW >> 20} MiB. Remove or split it.")
+
+
+def _open(file: Path, mode: str, **options: str) -> Any:
+    return COMPRESSIONS.get(file.suffix.lower(), open)(file, mode, **options)
+
+
+def _encoding(file: Path) -> str:
+    """By the byte order mark; else UTF-8 if all of the file is; else what Windows saves in Western Europe.
+
+    charset-normalizer, limited to these encodings, can't take this place. It reads a UTF-8 file with one stray byte,
+    and an English one with a line in Windows-1251, as Windows-1252. Both must be refused, not trained on.
+    """
+    with _open(file, "rb") as stream:
+        start = stream.read(4)
+        if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+            return "utf-32"
+        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return "utf-16"
+        if 0 in start[:2]:
+            return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    first_invalid = None
+    has_valid_accents = False
+    with _open(file, "rt", encoding="utf-8", errors="surrogateescape") as stream:  # a bad byte becomes a surrogate
+        for number, line in enumerate(iter(functools.partial(stream.readline, MAX_ROW), ""), 1):
+            if len(line) == MAX_ROW and format_of(file) != ".json":
+                raise too_large(file, f"line {number}")
+            if line.isascii():
+                continue
+            if first_invalid is None and re.search("[\udc80-\udcff]", line):
+                first_invalid = number, line
+            if re.search("[^\0-\x7f\udc80-\udcff]", line):
+                has_valid_accents = True
+    if first_invalid is None:
+        return "utf-8"
+    number, line = first_invalid
+    # Western text has single accented letters. Runs of them are Cyrillic, Greek or an Asian encoding.
+    if has_valid_accents or re.search("[\udc80-\udcff]{4}", line):
+        raise UserError(f"{file}, line {number}: this is not UTF-8. Save the file as UTF-8, or give its --encoding.")
+    shown = line.encode(errors="surrogateescape").decode("cp1252", "replace").strip()
+    log.warning("%s is not UTF-8, so it is read as Windows-1252 (see --encoding). Line %d: %.200s", file, number, shown)
+    return "cp1252"
+
+
+def lines_of(file: Path, stream: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(functools.partial(stream.readline, MAX_ROW), ""), 1):
+        if len(line) == MAX_ROW:
+            raise too_large(file, f"line {number}")
+        yield line

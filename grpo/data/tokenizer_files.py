@@ -1,0 +1,63 @@
+"""Loading a model's tokenizer, and reading its chat template."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import jinja2.nodes
+
+from megatron_bridge.errors import UserError
+
+log = logging.getLogger(__name__)
+
+PROBE = "Add the two numbers: 1234 and 5.6.\n\n  Don't guess, café 中文!"
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """One that gives the ids of tokenizer.json.
+
+    transformers builds its own pipeline for the class that tokenizer_config.json names. Where that class is not the
+    file's kind, as in R1-Distill-Llama, the text loses its spaces.
+    """
+    from tokenizers import Tokenizer as StoredTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    advice = "Save the model's tokenizer into that folder."
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+        raise UserError(f"{folder} has no tokenizer. {advice}")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if (folder / "tokenizer.json").exists():
+            stored = StoredTokenizer.from_file(str(folder / "tokenizer.json"))
+            stored.no_padding()
+            stored.no_truncation()
+            ids = stored.encode(PROBE, add_special_tokens=False).ids
+            is_alike = ids == tokenizer.encode(PROBE, add_special_tokens=False)
+            if not is_alike or stored.decode(ids, False).split() != tokenizer.decode(ids).split():
+                log.info("%s would not give the ids of tokenizer.json, so that file is used.", type(tokenizer).__name__)
+                return PreTrainedTokenizerFast.from_pretrained(folder)
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise UserError(f"The tokenizer in {folder} can't be loaded ({error!s:.300}). {advice}") from error
+    return tokenizer
+
+
+def template_variables(tokenizer: Any) -> set[str]:
+    """The names that its chat template reads."""
+    templates = tokenizer.chat_template or {}
+    if isinstance(templates, str):
+        templates = {"default": templates}
+    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+    names: set[str] = set()
+    for template in templates.values():
+        # transformers' own tag, which marks the assistant's text, is a block like any other.
+        source = re.sub(r"(\{%[-+\s]*(?:end)?)generation\b", r"\1with", template)
+        try:
+            names.update(
+                node.name for node in environment.parse(source).find_all(jinja2.nodes.Name) if node.ctx == "load"
+            )
+        except jinja2.TemplateError:
+            names.update(re.findall(r"\w+", template))  # rendering will say what is wrong with it
+    return names

@@ -1,0 +1,75 @@
+"""Loading the rewards once before a run, to refuse those that can't work and to learn what the others need."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from grpo.data.row_store import RowStore
+from grpo.rewards.functions import RewardSignature
+from grpo.rewards.loading import RewardFile
+from grpo.rewards.process_handle import WorkerProcess
+from grpo.rewards.setup import RewardSetup
+from grpo.types import LARGEST_REWARD
+from megatron_bridge.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedRewards:
+    setup: RewardSetup
+    signatures: Mapping[str, RewardSignature]  # by what --reward calls them
+
+    @property
+    def needed_columns(self) -> frozenset[str]:
+        return frozenset().union(*(signature.needed_columns for signature in self.signatures.values()))
+
+    def check_columns(self, rows: RowStore) -> None:
+        for spec, signature in self.signatures.items():
+            for column in signature.needed_columns:
+                if column not in rows.missing_columns:
+                    fix = "Add that column, or see docs/rewards.md"
+                    if column == "answer":
+                        fix = "Name it with --answer-column"
+                    known = ", ".join(rows.missing_columns) or "none"
+                    raise UserError(
+                        f"The reward {spec} needs '{column}', and {rows.name} has only the columns: {known}. {fix}."
+                    )
+                if place := rows.missing_columns[column]:
+                    raise UserError(
+                        f"{place}: there is no {column}, and the reward {spec} needs it. "
+                        "Fill it in, or use --skip-bad-rows."
+                    )
+
+
+def by_folder(specs: tuple[str, ...]) -> list[list[str]]:
+    """The rewards that may share a process. Those of two folders may each have a utils.py of their own."""
+    groups = defaultdict(list)
+    for spec in dict.fromkeys(specs):
+        reward = RewardFile.of(spec)
+        groups[reward.file.parent if reward else None].append(spec)
+    return list(groups.values())
+
+
+def check_rewards(setup: RewardSetup) -> CheckedRewards:
+    settings = setup.settings
+    rewards = len(settings.reward)
+    weights = len(settings.reward_weights)
+    if not rewards or weights not in (0, rewards):
+        raise UserError(
+            f"--reward names {rewards} and --reward-weights has {weights}. Give one weight for each reward."
+        )
+    if any(abs(weight) > LARGEST_REWARD for weight in settings.reward_weights):
+        raise UserError(f"--reward-weights can be at most {LARGEST_REWARD:g}. Lower them.")
+    try:
+        re.compile(settings.format_pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise UserError(f"--format-pattern is not a regular expression ({error}). Mend it.") from error
+    signatures: dict[str, RewardSignature] = {}
+    processes = [WorkerProcess(setup, specs, is_async=False) for specs in by_folder(settings.reward)]
+    try:
+        for process in processes:
+            signatures |= process.wait_until_loaded()
+    finally:
+        for process in processes:
+            process.end()
+    return CheckedRewards(setup=setup, signatures=signatures)

@@ -1,0 +1,96 @@
+"""The model is the one that the user named, and the trainer, transformers and the engine read its config alike."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import reference
+import runs
+import tiny
+from megatron_bridge import fingerprint
+from megatron_bridge.errors import UserError
+from megatron_bridge.source import Source
+
+
+def changed(source, folder, tensors=None, **config):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    save_file(runs.tensors(source) | (tensors or {}), folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | config))
+    return folder
+
+
+@pytest.mark.parametrize("most_read", [fingerprint.MOST_READ, 20_000])
+def test_every_tensor_counts_in_the_fingerprint(models, tmp_path, monkeypatch, most_read):
+    monkeypatch.setattr(fingerprint, "MOST_READ", most_read)
+    source = models("llama", num_hidden_layers=16)
+    seen = [Source.open(str(source)).fingerprints["weights_fingerprint"]]
+    for name, tensor in runs.tensors(source).items():
+        if ".layers.9." in name or ".layers." not in name:
+            tensor.view(-1)[-1] += 1
+            seen.append(Source.open(str(changed(source, tmp_path, {name: tensor}))).fingerprints["weights_fingerprint"])
+    assert len(set(seen)) == len(seen) == 12
+
+    tiny.load(source).save_pretrained(tmp_path / "shards", max_shard_size="300KB")
+    assert Source.open(str(tmp_path / "shards")).fingerprints["weights_fingerprint"] == seen[0]
+
+
+def test_a_lora_export_refuses_another_base(models, tmp_path):
+    source = models("llama", num_hidden_layers=16)
+    runs.train(model=source, rollouts=runs.write_replay(tmp_path / "replay", 1), output=tmp_path / "run", lora_rank=2)
+    attention = {name: -tensor for name, tensor in runs.tensors(source).items() if "self_attn" in name}
+    other = changed(source, tmp_path / "other", attention)
+    assert "is not the model" in runs.refused(runs.start("export", [tmp_path / "run", "--model", other]))
+
+
+def test_a_head_that_differs_from_its_tied_embedding_is_kept(models, tmp_path):
+    embedding = runs.tensors(models("llama"))["model.embed_tokens.weight"]
+    assert Source.open(
+        str(changed(models("llama"), tmp_path / "copy", {"lm_head.weight": embedding}))
+    ).architecture.tied
+
+    head = {"lm_head.weight": embedding.flip(0)}
+    source = changed(models("llama"), tmp_path / "own", head, architectures=None)
+    runs.train(model=source, output=tmp_path / "run", steps=1, lr=0)
+    assert runs.metrics(tmp_path / "run", "train/token_mult_prob_error")[0] < 1.001
+    record = runs.rollouts(tmp_path / "run", 1)[0]
+    for folder in (source, tmp_path / "run" / "hf"):
+        expected = reference.chosen(reference.completion_logprobs(tiny.load(folder), record), record)
+        assert torch.allclose(torch.tensor(record["logprobs"]), expected, atol=1e-4)
+
+    # A run that format 1 began on it took it as tied.
+    stored = Source.open(str(source))
+    as_tied = stored._with_config(json.loads((source / "config.json").read_text())).fingerprints["fingerprint"]
+    assert Source.open(str(source), resumed=as_tied).architecture.tied and not stored.architecture.tied
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "message"),
+    [
+        ("llama", dict(is_causal=False), "is_causal"),
+        ("llama", dict(architectures=["LlamaForSequenceClassification"]), "no language model"),
+        ("llama", dict(architectures=["Qwen2ForCausalLM"]), "no language model of the type 'llama'"),
+        ("llama", dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
+        ("llama", dict(logit_scale=0.5), "logit_scale"),
+        ("llama", dict(rope_scaling={"rope_type": "linear", "factor": 2}), "both rope_parameters and rope_scaling"),
+        ("llama", dict(num_key_value_heads=3), "must divide"),
+        ("llama", dict(rms_norm_eps="small"), "must be a number"),
+        ("qwen3", dict(layer_types=["full_attention", "sliding_attention", "full_attention"]), "layer_types"),
+        ("qwen2", dict(dual_chunk_attention_config={"chunk_size": 8}), "would not read alike"),
+        ("qwen3_moe", dict(shared_expert_intermediate_size=64), "shared_expert_intermediate_size"),
+        ("granitemoe", dict(attention_sinks=True), "attention_sinks"),
+        ("nemotron_h", dict(tie_word_embeddings=True), "tie_word_embeddings"),
+        ("nemotron_h", dict(mamba_n_groups=2), "mamba_n_groups"),
+        ("qwen3_5", dict(tie_word_embeddings=False), "has no tensor lm_head.weight"),
+    ],
+)
+def test_a_config_that_would_be_read_in_two_ways_is_refused(models, tmp_path, family, config, message):
+    with pytest.raises(UserError, match=message):
+        Source.open(str(changed(models(family), tmp_path, **config)))
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "nemotron_h"])
+def test_a_window_that_only_vllm_would_slide_limits_the_context(models, tmp_path, family):
+    assert Source.open(str(changed(models(family), tmp_path, sliding_window=40))).architecture.context == 40
