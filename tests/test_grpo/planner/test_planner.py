@@ -1,5 +1,6 @@
 """The memory plan: against the tensors that training really holds, against published figures, and in use."""
 
+import contextlib
 import json
 import re
 import resource
@@ -266,3 +267,13 @@ def test_running_out_of_memory_names_the_phase_and_the_setting(models, tmp_path)
     settings = dict(model=models("llama"), rollouts=runs.write_replay(tmp_path / "saved", 1), output=tmp_path / "run")
     printed = runs.refused(runs.start_training(before=exhausted, **settings))
     assert "Out of memory in the train phase" in printed and "--micro-batch-tokens 256" in printed
+
+
+@pytest.mark.parametrize(("gpus_per_node", "works"), [(8, True), (12, False)])
+def test_the_plan_and_a_launch_agree_on_an_engine_that_spans_nodes(tmp_path, gpus_per_node, works):
+    flags = ["--nodes", 4, "--gpus-per-node", gpus_per_node, "--rollout-tp", 16]
+    result = plan_command(tmp_path, "Qwen/Qwen3-8B", *flags)
+    assert ("Fits" in result.stdout, result.returncode) == (works, 0 if works else 2)
+    machine = Machine(ranks=4 * gpus_per_node, ranks_per_node=gpus_per_node, gpus=gpus_per_node)
+    with contextlib.nullcontext() if works else pytest.raises(UserError, match="ranks of a node"):
+        check_engine(resolve(Settings.of(dict(rollout_tp=16)), DENSE, "cuda"), DENSE, machine)
