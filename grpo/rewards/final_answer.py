@@ -18,7 +18,7 @@ _GSM8K_NUMBER = re.compile(r"(?<!#)####[ \t]{0,8}(-?\$?\d[\d,./]{0,40}(?<!\.)%?)
 _IS = r"[*_\"]{0,3}(?: (?:is|would be|should be|must be)\b(?: therefore| thus)?:?| ?[:=\uff1a])"
 _VERDICT = r"[\s*]{1,8}(?:indeed )?(?:correct|right|incorrect|wrong|not|reasonable|consistent|valid|unclear)\b"
 _STATEMENT = re.compile(
-    rf"(?<!this )(?<!that )(?<!if the )\banswer{_IS}(?!{_VERDICT})"
+    rf"(?<!this )(?<!that )(?<!if the )\banswer(?: to (?:th\w\w?|your)(?: \w{{1,12}})?)?{_IS}(?!{_VERDICT})"
     rf"|\b(?:choice|option){_IS}(?=[\s*($]{{0,4}}(?-i:[A-Z])\b)"
     r"|^[#* ]{1,8}(?:final )?answer[* ]{0,4}$"  # a heading
     r"|\u7b54\u6848[\u662f\u4e3a:\uff1a]{1,2}",  # Chinese

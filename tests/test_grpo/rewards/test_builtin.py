@@ -103,6 +103,7 @@ MATH = [
         [r"\boxed{\color{red}{13}}"],
         [*boxed(r"x=12 \quad x=13", r"1300\%"), "<answer>13 apples and 2 pears</answer>"],
     ),
+    ("34", ["The answer to this is 34 because 24 is", "The answer to the question is 34 (in 2 steps)."], []),
     ("4:30", boxed("4:30"), boxed("2:15")),
     (r"1\frac{1}{2}", ["1.5", "3/2"], ["0.5"]),
 ]
