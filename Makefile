@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup setup-emulated demo lint lint-scripts format test test-emulated test-slow test-gpu gpu-report
+.PHONY: setup setup-emulated demo demo-tools lint lint-scripts format test test-emulated test-slow test-gpu gpu-report
 .PHONY: bench check-gpu-install
 
 setup:
@@ -13,6 +13,9 @@ setup-emulated: setup
 
 demo: setup
 	$(BIN)/python train.py --recipe demo
+
+demo-tools: setup
+	$(BIN)/python examples/teach_calculator.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from grpo.types import LimitReachedError
 from megatron_bridge.errors import UserError
 
 if TYPE_CHECKING:
     from grpo.api import TrainResult, generate, train
 
-__all__ = ["TrainResult", "UserError", "generate", "train"]
+__all__ = ["LimitReachedError", "TrainResult", "UserError", "generate", "train"]
 
 
 def __getattr__(name: str) -> Any:

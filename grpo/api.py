@@ -29,8 +29,8 @@ class TrainResult:
 def train(**keywords: Any) -> TrainResult:
     """Train as `train.py` does. The keywords are its flags, as in `max_new_tokens=64`.
 
-    `data` and `eval_data` also take a list of dicts or a `datasets.Dataset`, and `reward` takes functions. Under
-    torchrun, every rank makes the same call. A mistake raises `UserError`.
+    `data` and `eval_data` also take a list of dicts or a `datasets.Dataset`, and `reward`, `tools`, `env` and `agent`
+    take functions and classes. Under torchrun, every rank makes the same call. A mistake raises `UserError`.
     """
     values, objects = _values_and_objects(keywords, SECTION_OF.keys())
     with _as_a_guest() as process:
@@ -80,14 +80,15 @@ def _values_and_objects(keywords: dict[str, Any], known: Collection[str]) -> tup
         if key not in known and key not in ("config", "recipe"):
             raise UserError(f"Unknown keyword '{key}'.{did_you_mean(key, known)} The keywords are the flags' names.")
     rewards: dict[str, Callable[..., Any]] = {}
+    episodes: dict[str, Callable[..., Any]] = {}
     data: dict[str, Any] = {}
 
-    def reward_label(reward: Any) -> Any:
-        if not callable(reward):
-            return _as_text(reward)
-        name = getattr(reward, "__name__", type(reward).__name__).strip("<>")
-        label = f"{PYTHON_LABEL}{len(rewards) + 1}:{name}"
-        rewards[label] = reward
+    def code_label(code: Any, labelled: dict[str, Callable[..., Any]]) -> Any:
+        if not callable(code):
+            return _as_text(code)
+        name = getattr(code, "__name__", type(code).__name__).strip("<>")
+        label = f"{PYTHON_LABEL}{len(labelled) + 1}:{name}"
+        labelled[label] = code
         return label
 
     def data_label(name: str, rows: Any) -> str:
@@ -98,7 +99,11 @@ def _values_and_objects(keywords: dict[str, Any], known: Collection[str]) -> tup
 
     values = {key: _as_text(value) for key, value in keywords.items()}
     if "reward" in keywords:
-        values["reward"] = [reward_label(reward) for reward in _as_list(keywords["reward"])]
+        values["reward"] = [code_label(reward, rewards) for reward in _as_list(keywords["reward"])]
+    if keywords.get("tools") is not None:
+        values["tools"] = [code_label(tool, episodes) for tool in _as_list(keywords["tools"])]
+    for key in keywords.keys() & {"env", "agent"}:
+        values[key] = code_label(keywords[key], episodes)
     if "data" in keywords:
         values["data"] = data_label("data", keywords["data"])
     held_out = keywords.get("eval_data")
@@ -109,7 +114,7 @@ def _values_and_objects(keywords: dict[str, Any], known: Collection[str]) -> tup
     elif held_out is not None:
         values["eval_data"] = f"held_out={data_label('eval_data', held_out)}"
     given = {key: value for key, value in given_values(values).items() if key in known}
-    return given, PythonObjects(rewards=rewards, data=data)
+    return given, PythonObjects(rewards=rewards, data=data, episodes=episodes)
 
 
 def _as_text(value: Any) -> Any:

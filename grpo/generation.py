@@ -10,9 +10,8 @@ from typing import Any
 from grpo.launch import GenerationLaunch
 from grpo.planner.estimate import Planner
 from grpo.planner.hardware import hardware_of
-from grpo.rewards.pool import RewardPool
 from grpo.rollout.records import to_line, to_record
-from grpo.rollout.sampler import Sampler
+from grpo.rollout.sampler import Sampler, started_players
 from grpo.rollout.statistics import pass_at
 from grpo.rollout.summaries import all_gather_episodes
 from grpo.rollout.vllm.engine import Engine
@@ -36,11 +35,12 @@ def run_generation(launch: GenerationLaunch, process: Process, keeps_records: bo
     episodes: list[Episode] = []
     kept: list[dict[str, Any]] = []
     with contextlib.ExitStack() as closing:
-        rewards = closing.enter_context(contextlib.closing(RewardPool(launch.task.rewards)))
+        groups_per_rank = min(prompts_at_once, len(launch.task.train.indices)) / world.size
+        players = closing.enter_context(started_players(launch.task.episodes, launch.task.rewards, groups_per_rank))
         engine = _build_engine(launch, world, prompts_at_once)
         if process.goes_on:
             closing.enter_context(engine)
-        sampler = Sampler(world, engine, launch.task.tokenizer, rewards, should_stop=lambda: False)
+        sampler = Sampler(world, engine, launch.task.tokenizer, players, should_stop=lambda: False)
         stream = None
         if launch.file and world.rank == 0:
             launch.file.parent.mkdir(parents=True, exist_ok=True)

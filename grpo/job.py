@@ -12,9 +12,8 @@ from grpo.data.loader import DataLoader
 from grpo.launch import TrainingLaunch
 from grpo.loop import TrainingLoop
 from grpo.planner.admit import explaining_out_of_memory
-from grpo.rewards.pool import RewardPool
 from grpo.rollout.generator import ReplayGenerator, RolloutGenerator, SamplingGenerator
-from grpo.rollout.sampler import Sampler
+from grpo.rollout.sampler import Sampler, started_players
 from grpo.rollout.vllm.engine import Engine
 from grpo.rollout.vllm.engine_options import engine_options
 from grpo.run.checkpoint_manager import CheckpointManager
@@ -32,6 +31,7 @@ from grpo.task import Task
 from grpo.training.build import build_trainer
 from grpo.training.colocation import Colocation
 from grpo.training.reference import Reference
+from grpo.training.supervised import DemonstrationGenerator
 from grpo.training.warmup import warm_up
 from grpo.types import StoppedError
 from megatron_bridge.checkpoint.load import CheckpointReader
@@ -128,20 +128,12 @@ def _build_loop(
 
     # The engine comes first and goes to sleep, so that it and the trainer are never on the device together.
     engine = None
-    generator: RolloutGenerator
-    if isinstance(launch.rollouts_from, Task):
-        task = launch.rollouts_from
-        rewards = closing.enter_context(contextlib.closing(RewardPool(task.rewards)))
+    if task and config.has_engine:
+        groups_per_rank = config.generation.prompts_per_step / world.size
+        players = closing.enter_context(started_players(task.episodes, task.rewards, groups_per_rank))
         engine = build_engine(launch, task, world)
         if process.goes_on:
             closing.enter_context(engine)
-        sampler = Sampler(world, engine, task.tokenizer, rewards, stop.is_requested)
-        loader = DataLoader(task.train, config.generation.training.seed, state.position)
-        generator = SamplingGenerator(
-            config.generation, sampler, loader, task.held_out if config.data.evaluates else []
-        )
-    else:
-        generator = ReplayGenerator(launch.rollouts_from, world, state.position)
 
     reference = None
     if config.loss.kl_coef:
@@ -149,10 +141,25 @@ def _build_loop(
     trainer = build_trainer(_keeping_trained_routers(launch, checkpoint), launch.source, world, launch.layout)
     if process.goes_on:
         closing.callback(trainer.free_memory)
+
+    generator: RolloutGenerator
+    if isinstance(launch.rollouts_from, Task):
+        loader = DataLoader(launch.rollouts_from.train, config.generation.training.seed, state.position)
+        held_out = launch.rollouts_from.held_out if config.data.evaluates else []
+        if engine is None:
+            generator = DemonstrationGenerator(config, loader, held_out, trainer.model)
+        else:
+            sampler = Sampler(world, engine, launch.rollouts_from.tokenizer, players, stop.is_requested)
+            generator = SamplingGenerator(config.generation, sampler, loader, held_out)
+    else:
+        generator = ReplayGenerator(launch.rollouts_from, world, state.position)
+
     store = closing.enter_context(contextlib.closing(RolloutStore(folder, config.run.keep_rollouts, world)))
     info: dict[str, Any] = {"identity": launch.identity, "settings": config.settings.flat(), "digests": digests}
     if task:
         info["held_out"] = task.split.held_out.tolist()
+    if launch.source.chat_template:
+        info["chat_template"] = launch.source.chat_template  # for grpo-export
     checkpoints = closing.enter_context(contextlib.closing(CheckpointManager(folder, trainer, store, config.run, info)))
     if checkpoint:
         checkpoints.load(checkpoint)

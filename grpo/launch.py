@@ -18,6 +18,8 @@ from grpo.config.validation import check_installation, check_training
 from grpo.config.yaml_files import overlaid, read_recipe
 from grpo.data.locate import is_on_the_hub
 from grpo.data.rows import ColumnChoice
+from grpo.data.tokenizer_files import read_chat_template
+from grpo.episodes.episode_setup import EpisodeSetup
 from grpo.machine import Machine
 from grpo.planner.admit import admitted
 from grpo.planner.estimate import Planner
@@ -36,7 +38,7 @@ from grpo.run.restart import (
     split_history,
     with_the_runs_own_settings,
 )
-from grpo.task import Task, open_rewards, open_rewards_and_data, open_task
+from grpo.task import Task, open_episodes, open_rewards, open_rewards_and_data, open_task
 from grpo.types import PythonObjects
 from megatron_bridge.errors import UserError
 from megatron_bridge.families import architecture_of
@@ -49,7 +51,8 @@ from megatron_bridge.spec.layout_rules import check_layout, layout_errors
 
 log = logging.getLogger(__name__)
 
-GENERATION_KEYS = {key for key, section in SECTION_OF.items() if section in ("data", "rewards", "sampling")}
+GENERATION_SECTIONS = ("data", "episodes", "rewards", "sampling")
+GENERATION_KEYS = {key for key, section in SECTION_OF.items() if section in GENERATION_SECTIONS} - {"sft"}
 GENERATION_KEYS |= {"model", "model_overrides", "dtype", "router_replay", "rollout_tp", "rollout_fp8", "vllm_args"}
 
 
@@ -110,12 +113,13 @@ def with_default_model(values: dict[str, Any], machine: Machine) -> dict[str, An
 def prepare_training(settings: Settings, machine: Machine, objects: PythonObjects) -> TrainingLaunch:
     """The cheapest checks come first."""
     model = read_architecture(settings)
+    settings, episodes = open_episodes(settings, objects)
     config = resolve(settings, model, machine.device)
     layout = _checked_layout(config, model, machine)
     check_installation(config, machine.device)
     choice = Choice(layout, config.model.recompute, config.engine.tp)
     plan = admitted(Planner(config, model, hardware_of(machine)), choice)
-    inputs = _open_inputs(config, layout, machine.device, objects)
+    inputs = _open_inputs(config, layout, machine.device, episodes, objects)
     if inputs.source.architecture.tied != model.tied:
         plan = admitted(Planner(config, inputs.source.architecture, hardware_of(machine)), choice)
     return TrainingLaunch(**vars(inputs), machine=machine, layout=layout, plan=plan)
@@ -127,6 +131,7 @@ def check_without_starting(settings: Settings, machine: Machine | None, may_down
     Returns None if something would have to be downloaded first.
     """
     model = read_architecture(settings)
+    settings, episodes = open_episodes(settings, PythonObjects())
     config = resolve(settings, model, "cuda")
     if machine is None:
         ranks = math.lcm(_layout_on(1, settings).fewest_ranks, config.engine.tp)
@@ -135,16 +140,16 @@ def check_without_starting(settings: Settings, machine: Machine | None, may_down
     data = [config.data.train, *(split_name(value)[1] for value in config.data.evaluation)]
     has_data = config.is_replay or not any(map(is_on_the_hub, data))
     if may_download or (has_data and has_weights(settings.model.model)):
-        return _open_inputs(config, layout, "cuda", PythonObjects())
+        return _open_inputs(config, layout, "cuda", episodes, PythonObjects())
     if config.model.quantize:
         check_quantizable(config.model.quantize, model, layout)
     if config.is_replay:
         _open_replay(config, model)
     elif has_data:
-        open_rewards_and_data(config, PythonObjects())
+        open_rewards_and_data(config, episodes, PythonObjects())
     else:
         ColumnChoice.of(config.data.reading)
-        open_rewards(config, PythonObjects())
+        open_rewards(config, episodes, PythonObjects())
     return None
 
 
@@ -158,11 +163,12 @@ def prepare_generation(
     if rows is not None and rows < 1:
         raise UserError(f"--rows must be 1 or more, not {rows}.")
     model = read_architecture(settings)
+    settings, episodes = open_episodes(settings, objects)
     config = resolve(settings, model, machine.device)
     check_engine(config, model, machine)
-    rewards, data = open_rewards_and_data(config, objects)
+    rewards, data = open_rewards_and_data(config, episodes, objects)
     source = open_source(config.settings)
-    task = open_task(config, source, rewards, data, history=None)
+    task = open_task(config, source, episodes, rewards, data, history=None)
     task = replace(task, train=replace(task.train, indices=task.train.indices[:rows]))
     return GenerationLaunch(config=config, machine=machine, source=source, task=task, file=file)
 
@@ -173,7 +179,12 @@ def read_architecture(settings: Settings) -> Architecture:
 
 
 def open_source(settings: Settings, fingerprint: str | None = None) -> Source:
-    return Source.open(settings.model.model, settings.model.model_overrides, fingerprint)
+    file = settings.data.chat_template_file
+    if file and not settings.data.chat_template:
+        raise UserError("Both --chat-template-file and --no-chat-template are given. Keep one.")
+    template = read_chat_template(Path(file)) if file else None
+    source = Source.open(settings.model.model, settings.model.model_overrides, fingerprint)
+    return replace(source, chat_template=template)
 
 
 def layout_of(settings: Settings, model: Architecture, machine: Machine) -> Layout:
@@ -201,19 +212,21 @@ def _checked_layout(config: Config, model: Architecture, machine: Machine) -> La
     layout = layout_of(config.settings, model, machine)
     check_training(config, model, layout)
     check_resume_from(_folder_of(config.settings), config.settings.run.resume_from)
-    if not config.is_replay:
+    if config.has_engine:
         check_engine(config, model, machine)
     return layout
 
 
-def _open_inputs(config: Config, layout: Layout, device: str, objects: PythonObjects) -> TrainingInputs:
+def _open_inputs(
+    config: Config, layout: Layout, device: str, episodes: EpisodeSetup, objects: PythonObjects
+) -> TrainingInputs:
     """The model's weights are fetched only once the rewards and the data are known to be good."""
     settings = config.settings
     folder = _folder_of(settings)
     checkpoints = checkpoints_to_resume(folder, settings.run.resume_from)
     resumed = latest_manifest(checkpoints)
     if not config.is_replay:
-        rewards, data = open_rewards_and_data(config, objects)
+        rewards, data = open_rewards_and_data(config, episodes, objects)
     source = open_source(settings, resumed.info["identity"]["fingerprint"] if resumed else None)
     if folder:
         check_start(folder, identity_of(settings, source), settings)
@@ -225,7 +238,7 @@ def _open_inputs(config: Config, layout: Layout, device: str, objects: PythonObj
         rollouts_from, steps = _open_replay(config, source.architecture)
         settings = settings.changed(steps=steps, eval_every=0)
     else:
-        rollouts_from = open_task(config, source, rewards, data, split_history(checkpoints))
+        rollouts_from = open_task(config, source, episodes, rewards, data, split_history(checkpoints))
         steps = config.run.steps
         if settings.run.epochs:
             steps = math.ceil(

@@ -34,7 +34,7 @@ from megatron_bridge.trainer import Trainer
 class TrainingLoop:
     config: Config
     world: World  # the ranks
-    generator: RolloutGenerator  # samples with the engine (vLLM) and scores, or replays stored rollouts
+    generator: RolloutGenerator  # samples with the engine (vLLM) and scores; or reads rollouts or demonstrations
     trainer: Trainer  # this rank's part of the policy, with its optimizer
     reference: Reference | None  # the starting model, for a KL term
     colocation: Colocation  # the engine and the trainer share the device, one at a time
@@ -110,5 +110,5 @@ class TrainingLoop:
         with self.timer("eval"):
             rollouts, metrics = self.generator.evaluate()
             self.store.write_evaluation(step, rollouts)
-        self.progress.record_evaluation(metrics["eval/reward"])
+        self.progress.record_evaluation(-metrics["eval/loss"] if self.config.is_supervised else metrics["eval/reward"])
         self.logger.log_evaluation(step, metrics)

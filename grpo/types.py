@@ -12,10 +12,39 @@ LARGEST_REWARD = 1e18  # so that its square is finite in float32
 
 
 @dataclass(frozen=True, kw_only=True)
+class Completion:
+    """What the engine has sampled for one request."""
+
+    ids: TokenArray
+    logprobs: NDArray[np.float32]
+    finish_reason: str
+    routed_experts: TokenArray | None  # up to the last token but one
+
+    def stopped_after(self, tokens: int) -> "Completion":
+        routes = self.routed_experts
+        if routes is not None:
+            routes = routes[: len(routes) - (len(self.ids) - tokens)]
+        return Completion(
+            ids=self.ids[:tokens], logprobs=self.logprobs[:tokens], finish_reason="stop", routed_experts=routes
+        )
+
+
+class EpisodeCounts(NamedTuple):
+    """How an episode went."""
+
+    turns: int = 1
+    tool_calls: int = 0
+    tool_errors: int = 0  # calls that were malformed, or failed
+    longest_turn: int | None = None  # in tokens; None where there is only one
+    ending: str = "done"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Rollout:
     """The one token record, from the engine to the loss. It lives on one rank.
 
-    An episode is one answer to a prompt. It is one rollout, or several pieces where its history was rewritten.
+    An episode is one attempt at a prompt, in one turn or many. It is one rollout, or several pieces where its
+    history was rewritten.
     """
 
     group: int  # the episodes of one drawn prompt
@@ -36,6 +65,7 @@ class Rollout:
     reward_parts: dict[str, float] = field(default_factory=dict)  # each reward before weighting, and what it reported
     is_correct: bool | None = None  # by the first reward, unweighted; None if that does not apply
     dropped: bool = False  # by dynamic sampling, and so not trained on
+    counts: EpisodeCounts = field(default_factory=EpisodeCounts)  # of the whole episode
 
     # For people
     prompt: str = ""
@@ -65,6 +95,7 @@ class RolloutSummary(NamedTuple):
     key: RolloutKey
     owner: int  # the rank that has the rollout
     prompt_hash: int
+    shared_tokens: int  # its first tokens, which the piece before it has too
     prompt_tokens: int
     completion_tokens: int
     loss_tokens: int
@@ -74,6 +105,7 @@ class RolloutSummary(NamedTuple):
     reward_parts: dict[str, float]
     is_correct: bool | None
     dropped: bool
+    counts: EpisodeCounts
     data_source: str | None
 
 
@@ -87,6 +119,10 @@ class Episode:
     loss_tokens: int  # of all pieces
     reward: float | None
     is_trained_on: bool  # it has a reward, and was not dropped
+
+    @property
+    def counts(self) -> EpisodeCounts:
+        return self.pieces[-1].counts
 
 
 Advantages = dict[tuple[int, int], float]  # of the episodes that are trained on, by group and sample
@@ -104,7 +140,7 @@ class TrainState:
     position: int = 0  # in the data
     skipped: int = 0  # updates whose gradient was not finite
     skipped_in_a_row: int = 0
-    eval_reward: float | None = None  # if this step was evaluated
+    eval_reward: float | None = None  # if this step was evaluated; with --sft, minus the held-out loss
     comparable_since: int = 0  # the first step since which the rewards and the evaluation have been as they are now
 
 
@@ -114,6 +150,7 @@ class PythonObjects:
 
     rewards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     data: Mapping[str, Any] = field(default_factory=dict)
+    episodes: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # tools, an environment or an agent
 
 
 PYTHON_LABEL = "python:"
@@ -121,3 +158,7 @@ PYTHON_LABEL = "python:"
 
 class StoppedError(Exception):
     """The run was asked to stop. Raised on all ranks at the same point."""
+
+
+class LimitReachedError(Exception):
+    """`chat` raises it in an agent whose episode has no turns or tokens left."""

@@ -38,6 +38,7 @@ class Source:
     config: dict[str, Any]  # config.json, with the user's overrides
     stored: dict[str, StoredTensor]
     architecture: Architecture
+    chat_template: str | None = None  # the user's, in the place of the tokenizer's own
 
     @staticmethod
     def open(model: str, overrides: Mapping[str, Any] | None = None, resumed: str | None = None) -> "Source":
@@ -107,7 +108,9 @@ class Source:
         for file in self.folder.iterdir():
             if file.is_file() and not file.name.startswith(".") and not file.name.endswith(WEIGHT_SUFFIXES):
                 shutil.copyfile(file, folder / file.name)
-        if (self.folder / "additional_chat_templates").is_dir():
+        if self.chat_template is not None:
+            _replace_chat_template(folder, self.chat_template)
+        elif (self.folder / "additional_chat_templates").is_dir():
             shutil.copytree(self.folder / "additional_chat_templates", folder / "additional_chat_templates")
         config = copy.deepcopy(self.config)
         if dtype:
@@ -202,6 +205,14 @@ def _read_json(file: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{file} does not hold a JSON object. Download or save the model again.")
     return value
+
+
+def _replace_chat_template(folder: Path, template: str) -> None:
+    """In each file that some library reads it from."""
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    for file in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        if file.exists() and "chat_template" in (values := _read_json(file)):
+            file.write_text(json.dumps(values | {"chat_template": template}, indent=2) + "\n")
 
 
 def _weight_files(folder: Path) -> list[Path]:

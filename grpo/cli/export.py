@@ -1,6 +1,7 @@
 """grpo-export: a checkpoint as a Hugging Face folder, in one process."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -66,6 +67,7 @@ def _export(flags: dict[str, Any], _process: OwnedProcess) -> None:
     )
     if any(identity.get(key, value) != value for key, value in source.fingerprints.items()):
         raise UserError(f"{source.folder} is not the model that this run started from. Give that one as --model.")
+    source = replace(source, chat_template=manifest.info.get("chat_template"))
 
     from megatron_bridge.checkpoint.hf_export import export_model
     from megatron_bridge.checkpoint.load import CheckpointReader

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from grpo.config.schema import DataSettings, RewardSettings, Settings
+from grpo.config.schema import DataSettings, EpisodeSettings, RewardSettings, Settings
 from megatron_bridge.options import ModelOptions, OptimizerOptions
 
 
@@ -21,8 +21,9 @@ class DataConfig:
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     group_size: int
-    max_new_tokens: int
-    max_total_tokens: int  # of the prompt and the completion
+    max_new_tokens: int  # of one turn
+    max_prompt_tokens: int
+    max_total_tokens: int  # of the prompt and all that follows it
     temperature: float
     top_p: float
     top_k: int
@@ -55,7 +56,7 @@ class EngineConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class AdvantageConfig:
-    baseline: Literal["mean", "leave_one_out"]
+    baseline: Literal["mean", "leave_one_out", "none"]
     scale: bool
     max_new_tokens: int
     overlong_tokens: int
@@ -64,7 +65,7 @@ class AdvantageConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class LossConfig:
-    surrogate: Literal["ppo", "cispo", "sapo"]
+    surrogate: Literal["ppo", "cispo", "sapo", "cross_entropy"]
     episode_ratio: bool  # GSPO: one ratio for an episode, the geometric mean of its tokens'
     clip_low: float
     clip_high: float
@@ -121,6 +122,7 @@ class Config:
     optimizer: OptimizerOptions
     schedule: ScheduleConfig
     data: DataConfig
+    episodes: EpisodeSettings
     rewards: RewardSettings
     generation: GenerationConfig
     engine: EngineConfig
@@ -131,7 +133,23 @@ class Config:
     is_replay: bool
 
     @property
+    def is_supervised(self) -> bool:
+        return self.data.reading.sft
+
+    @property
+    def has_engine(self) -> bool:
+        return not self.is_replay and not self.is_supervised
+
+    @property
+    def has_turns(self) -> bool:
+        return has_turns(self.settings)
+
+    @property
     def longest_trained(self) -> int:
         """The tokens of the longest sequence that the trainer gets."""
-        sampling = self.generation.training
-        return min(self.data.max_prompt_tokens + sampling.max_new_tokens, sampling.max_total_tokens)
+        return self.generation.training.max_total_tokens
+
+
+def has_turns(settings: Settings) -> bool:
+    """Whether more than one completion may follow a prompt."""
+    return bool(settings.episodes.specs) or settings.data.sft

@@ -4,7 +4,6 @@ import glob
 import math
 import os
 import re
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from grpo.config.parts import (
     RunConfig,
     SamplingParams,
     ScheduleConfig,
+    has_turns,
 )
 from grpo.config.schema import ObjectiveSettings, Settings
 from grpo.types import PYTHON_LABEL
@@ -33,20 +33,23 @@ DEFAULT_TOKENS = 1024  # of a prompt, and of a completion
 DEFAULT_STEPS = 100
 DEFAULT_EVAL_EVERY = 10  # with --eval-data
 DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 768, "cuda": 16384}  # the memory plan lowers this until a run fits
-NO_LIMIT = sys.maxsize
+DEFAULT_EPISODE_TURNS = 4  # of full length, that an episode has room for
+LEAST_DEFAULT_EPISODE_TOKENS = 4096
+NO_REWARD = "none"
 
 
 def resolve(settings: Settings, model: Architecture, device: str) -> Config:
     """`device` is "cpu" or "cuda". With --epochs or --rollouts, call this again once the steps are known."""
     settings = _with_absolute_paths(_with_defaults(settings, model, device))
-    generation = _generation_config(settings)
+    generation = _generation_config(settings, model)
     sampling = generation.training
     objective = settings.objective
     preset = preset_with_flags(objective)
     loss = _loss_config(objective, preset, sampling)
     run = _run_config(settings, sampling)
     optimization = settings.optimization
-    return Config(
+    named_rewards = tuple(spec for spec in settings.rewards.reward if spec != NO_REWARD)
+    config = Config(
         settings=settings,
         model=model_options(settings, device),
         optimizer=OptimizerOptions(
@@ -70,9 +73,10 @@ def resolve(settings: Settings, model: Architecture, device: str) -> Config:
             max_prompt_tokens=settings.data.max_prompt_tokens or 0,
             reading=settings.data,
         ),
-        rewards=settings.rewards,
+        episodes=settings.episodes,
+        rewards=settings.rewards.model_copy(update={"reward": named_rewards}),
         generation=generation,
-        engine=_engine_config(settings, model, sampling, device),
+        engine=_engine_config(settings, model, generation, device),
         advantages=AdvantageConfig(
             baseline=objective.baseline,
             scale=preset.scale_advantages,
@@ -92,6 +96,24 @@ def resolve(settings: Settings, model: Architecture, device: str) -> Config:
         ),
         run=run,
         is_replay=bool(settings.run.rollouts),
+    )
+    return _supervised(config) if config.is_supervised else config
+
+
+def _supervised(config: Config) -> Config:
+    """A demonstration is an episode with an advantage of 1, whose loss is the mean cross-entropy of its replies."""
+    return replace(
+        config,
+        data=replace(config.data, max_prompt_tokens=config.longest_trained),
+        rewards=config.rewards.model_copy(update={"reward": (), "reward_weights": ()}),
+        advantages=replace(config.advantages, baseline="none", overlong_tokens=0),
+        loss=replace(config.loss, surrogate="cross_entropy", episode_ratio=False, correction="none"),
+        batching=replace(
+            config.batching,
+            aggregation=config.settings.objective.aggregation or "token",
+            temperature=1.0,
+            keeps_episodes_whole=False,
+        ),
     )
 
 
@@ -174,18 +196,32 @@ def _with_absolute_paths(settings: Settings) -> Settings:
         data=absolute(settings.data.data),
         eval_data=[absolute_set(value) for value in settings.evaluation.eval_data],
         reward=[absolute(value) if ".py" in value else value for value in settings.rewards.reward],
+        chat_template_file=absolute(settings.data.chat_template_file),
+        tools=[absolute(value) for value in settings.episodes.tools],
+        env=absolute(settings.episodes.env),
+        agent=absolute(settings.episodes.agent),
         rollouts=absolute(settings.run.rollouts),
         resume_from=absolute(settings.run.resume_from),
     )
 
 
-def _generation_config(settings: Settings) -> GenerationConfig:
+def _total_tokens(settings: Settings, model: Architecture, new_tokens: int, given: int | None) -> int:
+    """Of a prompt and all that follows it."""
+    prompt_tokens = settings.data.max_prompt_tokens or 0
+    if not has_turns(settings):
+        return min(prompt_tokens + new_tokens, given or prompt_tokens + new_tokens)
+    usual = max(prompt_tokens + DEFAULT_EPISODE_TURNS * new_tokens, LEAST_DEFAULT_EPISODE_TOKENS)
+    return given or min(usual, model.context)
+
+
+def _generation_config(settings: Settings, model: Architecture) -> GenerationConfig:
     sampling = settings.sampling
     evaluation = settings.evaluation
     training = SamplingParams(
         group_size=sampling.group_size,
         max_new_tokens=sampling.max_new_tokens or 0,
-        max_total_tokens=sampling.max_total_tokens or NO_LIMIT,
+        max_prompt_tokens=settings.data.max_prompt_tokens or 0,
+        max_total_tokens=_total_tokens(settings, model, sampling.max_new_tokens or 0, sampling.max_total_tokens),
         temperature=sampling.temperature,
         top_p=sampling.top_p,
         top_k=sampling.top_k,
@@ -195,7 +231,10 @@ def _generation_config(settings: Settings) -> GenerationConfig:
     if evaluation.eval_temperature is not None:
         held_out = replace(held_out, temperature=evaluation.eval_temperature)
     if evaluation.eval_max_new_tokens:
-        held_out = replace(held_out, max_new_tokens=evaluation.eval_max_new_tokens, max_total_tokens=NO_LIMIT)
+        total = _total_tokens(settings, model, evaluation.eval_max_new_tokens, given=None)
+        if has_turns(settings):
+            total = sampling.max_total_tokens or total
+        held_out = replace(held_out, max_new_tokens=evaluation.eval_max_new_tokens, max_total_tokens=total)
     return GenerationConfig(
         prompts_per_step=sampling.prompts_per_step,
         extra_rounds=settings.objective.dynamic_sampling,
@@ -204,10 +243,14 @@ def _generation_config(settings: Settings) -> GenerationConfig:
     )
 
 
-def _engine_config(settings: Settings, model: Architecture, sampling: SamplingParams, device: str) -> EngineConfig:
+def _engine_config(settings: Settings, model: Architecture, generation: GenerationConfig, device: str) -> EngineConfig:
     prompt_tokens = settings.data.max_prompt_tokens or 0
-    in_training = min(prompt_tokens + sampling.max_new_tokens, sampling.max_total_tokens)
-    longest = max(in_training, prompt_tokens + (settings.evaluation.eval_max_new_tokens or 0))
+    longest = max(generation.training.max_total_tokens, generation.evaluation.max_total_tokens)
+    if longest > model.context and has_turns(settings):
+        raise UserError(
+            f"--max-total-tokens {longest} is more than the model's context of {model.context}. "
+            "Lower it, or scale RoPE (docs/models.md)."
+        )
     if longest > model.context:
         raise UserError(
             f"--max-prompt-tokens {prompt_tokens} and the longest completion come to {longest} tokens, more than the "

@@ -87,6 +87,8 @@ class DataSettings(Section):
     """Text in which {prompt} and {COLUMN} are filled in."""
     chat_template: bool = True
     """Wrap prompts in the tokenizer's chat template, if it has one."""
+    chat_template_file: str | None = None
+    """A Jinja chat template to use in the place of the tokenizer's. The exported model gets it too."""
     chat_template_args: dict[str, Any] = {}
     """Arguments for the chat template, such as '{enable_thinking: false}'."""
     system_prompt: str | None = None
@@ -95,13 +97,40 @@ class DataSettings(Section):
     """Count and skip the rows that would be refused, as in a hub data set that you can't edit."""
     max_prompt_tokens: PositiveInt | None = None
     """Longer prompts are dropped and counted. Default: 1024, or less to fit the context."""
+    sft: bool = False
+    """Supervised training on the data's assistant messages, with no sampling and no reward."""
+
+
+class EpisodeSettings(Section):
+    """Episodes (docs/agents.md)"""
+
+    tools: Strings = ()
+    """Functions that the model may call, each as FILE.py:FUNCTION. They are not sandboxed."""
+    env: str | None = None
+    """A class whose public methods are tools, as FILE.py:CLASS. Each episode has an instance, as in TRL."""
+    agent: str | None = None
+    """An async function of (row, chat) that plays an episode, as FILE.py:FUNCTION."""
+    max_turns: PositiveInt | None = None
+    """The most replies of the model in an episode. Default: no limit."""
+    episode_timeout: PositiveFloat = 600
+    """Seconds that an episode may spend in your code. Waiting for the model does not count."""
+    max_concurrent_episodes: PositiveInt | None = None
+    """The most episodes that run at once, over all ranks. Default: all of a step."""
+    episode_workers: Annotated[int, Field(gt=0, le=1024)] = 8
+    """The most processes that run tools, environments or agents, on each rank."""
+
+    @property
+    def specs(self) -> list[str]:
+        """All that names users' code. With none, an episode is a single turn."""
+        return [spec for spec in (*self.tools, self.env, self.agent) if spec]
 
 
 class RewardSettings(Section):
     """Rewards"""
 
     reward: Strings = ("math",)
-    """One or more of: math, exact, choice, format, FILE.py:FUNCTION."""
+    """One or more of: math, exact, choice, format, FILE.py:FUNCTION. Or none, which is the default where an --agent or
+    an --env gives the reward."""
     format_pattern: str = DEFAULT_FORMAT_PATTERN
     """The regular expression that the format reward looks for."""
     reward_weights: Numbers = ()
@@ -111,7 +140,7 @@ class RewardSettings(Section):
     reward_workers: Annotated[int, Field(gt=0, le=1024)] = 1
     """Processes that score completions, on each rank, for each folder of reward files."""
     max_reward_failures: Annotated[float, Field(ge=0, lt=1)] = 0.5
-    """The run stops when more than this share of a step's completions can't be scored."""
+    """The run stops when more than this share of a step's episodes fail, or can't be scored."""
 
 
 class SamplingSettings(Section):
@@ -122,7 +151,7 @@ class SamplingSettings(Section):
     group_size: Count = 8
     """Completions of each prompt: the G of GRPO, usually 8 to 16."""
     max_new_tokens: PositiveInt | None = None
-    """The longest completion. Default: 1024, or less to fit the context."""
+    """The longest completion, or turn of an episode. Default: 1024, or less to fit the context."""
     temperature: NonNegativeFloat = 1.0
     """The sampling temperature. The trainer takes its log-probs at the same one."""
     top_p: Share = 1.0
@@ -132,7 +161,8 @@ class SamplingSettings(Section):
     stop: Strings = ()
     """Strings that end a completion. They stay in it."""
     max_total_tokens: PositiveInt | None = None
-    """A limit on a prompt and its completion together."""
+    """A limit on a prompt and all that follows it. Default with tools, an agent or --sft: the prompt's limit and four
+    turns, at least 4096, or less to fit the context."""
     seed: NonNegativeInt = 0
     """Fixes the order of the data and every sample."""
 
@@ -303,6 +333,7 @@ class RunSettings(Section):
 class Settings(Section):
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
+    episodes: EpisodeSettings = EpisodeSettings()
     rewards: RewardSettings = RewardSettings()
     sampling: SamplingSettings = SamplingSettings()
     evaluation: EvaluationSettings = EvaluationSettings()

@@ -16,6 +16,7 @@ MOST_SAMPLES = 2**24  # in a step
 
 
 def check_training(config: Config, model: Architecture, layout: Layout) -> None:
+    _check_supervised(config)
     _check_objective(config)
     _check_model(config, model, layout)
     settings = config.settings
@@ -33,9 +34,16 @@ def check_installation(config: Config, device: str) -> None:
             raise UserError(f"{flag(key)} needs the library {library}. Install it, or run make setup.")
 
 
+def _check_supervised(config: Config) -> None:
+    values = config.settings.flat()
+    for key in ("agent", "rollouts", "router_replay", "dynamic_sampling"):
+        if config.is_supervised and values[key]:
+            raise UserError(f"--sft trains on the replies in --data, and has no use for {flag(key)}. Leave one out.")
+
+
 def _check_objective(config: Config) -> None:
     sampling = config.generation.training
-    if not config.is_replay and sampling.group_size < 2:
+    if config.has_engine and sampling.group_size < 2:
         raise UserError(
             "--group-size must be 2 or more: an advantage compares a completion with the others of its prompt."
         )

@@ -45,6 +45,14 @@ class PromptSet:
     def all(self) -> list[Prompt]:
         return list(filter(None, map(self.get, self.indices)))
 
+    def all_with_a_warning(self) -> list[Prompt]:
+        """For a set that is evaluated on."""
+        prompts = self.all()
+        if dropped := len(self.indices) - len(prompts):
+            message = "%d evaluation prompts of %s are dropped: they are bad, or longer than %s."
+            log.warning(message, dropped, self.rows.name, self.tokenizer.length_flag)
+        return prompts
+
     def check(self) -> None:
         lengths = []
         errors = []
@@ -63,8 +71,8 @@ class PromptSet:
             )
         if min(lengths) > self.max_tokens:
             raise UserError(
-                f"The prompts of {self.rows.name} have {min(lengths)} tokens or more, and --max-prompt-tokens is "
-                f"{self.max_tokens}. Raise it."
+                f"The prompts of {self.rows.name} have {min(lengths)} tokens or more, and {self.tokenizer.length_flag} "
+                f"is {self.max_tokens}. Raise it."
             )
 
 
@@ -76,6 +84,7 @@ class DataLoader:
         self.seed = seed
         self.position = position  # rows drawn so far, dropped ones included
         self.epoch = -1
+        self.has_warned_of_long_prompts = False
         self.order = prompts.indices
 
     @property
@@ -94,4 +103,9 @@ class DataLoader:
             self.position += 1
             if prompt := self.prompts.get(self.order[at]):
                 drawn.append(prompt)
-        return drawn, self.position - start - count
+        dropped = self.position - start - count
+        if dropped > len(self.prompts.bad_rows) and not self.has_warned_of_long_prompts:
+            flag = self.prompts.tokenizer.length_flag
+            log.warning("Prompts longer than %s are dropped. data/dropped_prompts counts them.", flag)
+            self.has_warned_of_long_prompts = True
+        return drawn, dropped

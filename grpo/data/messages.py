@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 Messages = list[dict[str, Any]]
+ToolSchemas = list[dict[str, Any]]  # in OpenAI's form
 
 _CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -30,7 +31,7 @@ def checked_prompt(name: str, prompt: Any) -> str | Messages:
     raise ValueError(f"'{name}' must be text, or a list of messages with a role and text content, not {prompt!r:.40}")
 
 
-def tools_of(value: Any) -> list[dict[str, Any]] | None:
+def tools_of(value: Any) -> ToolSchemas | None:
     """None for a column of that name that holds no schemas."""
     if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
         value = _parsed("tools", value, "a list of schemas")
@@ -40,6 +41,31 @@ def tools_of(value: Any) -> list[dict[str, Any]] | None:
         return None
     checked_text("tools", json.dumps(value, ensure_ascii=False, default=str))
     return [_without_nulls(tool) for tool in value]
+
+
+def checked_messages(name: str, messages: Any) -> Messages:
+    """A dialogue, in which a tool call has the form that chat templates take: its arguments are a dict."""
+    if isinstance(messages, str) and _CHAT_IN_A_CELL.match(messages):
+        messages = _parsed(name, messages, "a list of messages")
+    if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
+        raise ValueError(f"'{name}' must be a list of messages with a role and text content, not {messages!r:.80}")
+    checked = []
+    for message in messages:
+        calls = [_checked_call(name, call) for call in message.get("tool_calls") or []]
+        message = _checked_message(name, message | {"tool_calls": None})
+        checked.append(message | {"tool_calls": calls} if calls else message)
+    return checked
+
+
+def _checked_call(name: str, call: Any) -> dict[str, Any]:
+    function = call.get("function") or call if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError(f"'{name}' has a tool call that names no function: {call!r:.80}")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = _parsed(name, arguments, "it has a tool call's arguments as text")
+    checked = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return {"id": call["id"]} | checked if call.get("id") else checked
 
 
 def _parsed(name: str, cell: str, what: str) -> Any:

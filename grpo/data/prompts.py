@@ -6,12 +6,13 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grpo.config.schema import DataSettings
-from grpo.data.messages import Messages
+from grpo.data.messages import Messages, ToolSchemas
 from grpo.data.rows import Row
 from grpo.data.tokenizer_files import load_tokenizer, template_variables
 from grpo.thinking import CLOSES_THINKING, OPENS_THINKING
@@ -26,19 +27,36 @@ class BadPromptError(UserError):
     """The model would not see this row as it is."""
 
 
+class MaskedIds(NamedTuple):
+    ids: Ids
+    loss_mask: NDArray[np.bool_]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
     row: Row
+    messages: Messages  # with --system-prompt
+    tools: ToolSchemas | None
     text: str  # exactly as the model sees it
     ids: Ids
     ends_in_thinking: bool
     row_number: int | None = None  # in its data, counted from 0
+    demonstration: Sequence[MaskedIds] = ()  # with --sft, the pieces to train on; `ids` are then the longest's
 
 
 class Tokenizer:
-    def __init__(self, source: Source, reading: DataSettings, is_tolerant: bool = False) -> None:
-        """A run that began in format 1 `is_tolerant`: what it was not refused for then is only warned of."""
+    length_flag = "--max-prompt-tokens"  # which limits its prompts
+
+    def __init__(
+        self, source: Source, reading: DataSettings, is_tolerant: bool = False, tools: ToolSchemas | None = None
+    ) -> None:
+        """A run that began in format 1 `is_tolerant`: what it was not refused for then is only warned of.
+
+        `tools` are the run's, which take the place of each row's.
+        """
         self.inner = load_tokenizer(source.folder)
+        self.inner.chat_template = source.chat_template or self.inner.chat_template
+        self.tools = tools
         self.reading = reading
         self.is_tolerant = is_tolerant
         self.warnings: set[str] = set()
@@ -88,32 +106,55 @@ class Tokenizer:
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
         if self.reading.system_prompt is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.reading.system_prompt}, *messages]
+        tools = self.tools or row.tools
         if row.tools and "tools" not in self.variables:
             self._warn_once(f"{row.place} has tools, which no chat template shows to this model.", kind="tools")
         if self.uses_template:
-            text = self._rendered(row, messages)
-            ids = self.inner.encode(text, add_special_tokens=False)  # the template has put them in
+            text = self._checked_text(row, messages, tools)
+            ids = self.encode(text)
             self._check_round_trip(row, text, ids)
         else:
-            plain = "\n\n".join(message["content"] for message in messages)
-            ids = self.inner.encode(plain, add_special_tokens=not plain.startswith(self.inner.bos_token or "\0"))
+            plain = self.render(messages, tools)
+            ids = self.encode(plain)
             self._check_round_trip(row, plain, ids)
             text = self.inner.decode(ids)
         if max(ids, default=self.model_vocab) >= self.model_vocab:
             problem = f"the tokenizer gives an id beyond the model's {self.model_vocab}, or none"
             raise BadPromptError(f"{row.place}: {problem}. Use the model's own tokenizer.")
         return Prompt(
-            row=row, text=text, ids=np.array(ids, np.int32), ends_in_thinking=_ends_in_thinking(text, messages)
+            row=row,
+            messages=messages,
+            tools=tools,
+            text=text,
+            ids=np.array(ids, np.int32),
+            ends_in_thinking=ends_in_thinking(text, messages),
         )
 
-    def _rendered(self, row: Row, messages: Messages) -> str:
+    def render(self, messages: Messages, tools: ToolSchemas | None, is_finished: bool = False) -> str:
+        """Unless the dialogue `is_finished`, the model is to reply, or to go on with a last message of its own."""
+        if not self.uses_template:
+            return "\n\n".join(message["content"] for message in messages)
         is_continued = messages[-1]["role"] == "assistant"
         options: dict[str, Any] = dict(add_generation_prompt=not is_continued, continue_final_message=is_continued)
         options |= self.reading.chat_template_args
-        if row.tools:
-            options["tools"] = row.tools
+        if is_finished:
+            options |= dict(add_generation_prompt=False, continue_final_message=False)
+        if tools:
+            options["tools"] = tools
+        return str(self.inner.apply_chat_template(messages, tokenize=False, **options))
+
+    def encode(self, text: str) -> list[int]:
+        """A text from `render`."""
+        ids: list[int] = self.inner.encode(text, add_special_tokens=self.adds_special_tokens(text))
+        return ids
+
+    def adds_special_tokens(self, text: str) -> bool:
+        """A template has put them in."""
+        return not self.uses_template and not text.startswith(self.inner.bos_token or "\0")
+
+    def _checked_text(self, row: Row, messages: Messages, tools: ToolSchemas | None) -> str:
         try:
-            text: str = self.inner.apply_chat_template(messages, tokenize=False, **options)
+            text = self.render(messages, tools)
         except Exception as error:  # a template may raise anything
             problem = f"the chat template refuses the prompt {shown(messages)}: {error!s:.200}"
             raise BadPromptError(f"{row.place}: {problem}. Change its roles.") from error
@@ -163,7 +204,7 @@ def _lost_characters(text: str, decoded: str) -> str:
     return "".join(lost)
 
 
-def _ends_in_thinking(text: str, messages: Messages) -> bool:
+def ends_in_thinking(text: str, messages: Messages) -> bool:
     """A system prompt that only speaks of <think> does not open it."""
     reply = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
     if OPENS_THINKING.search(CLOSES_THINKING.split(reply)[-1]):

@@ -134,6 +134,7 @@ class _Conversion:
                     if len(cell) > MAX_ROW:
                         raise ValueError(f"the row is larger than the limit of {MAX_ROW >> 20} MiB. Split it")
                     digest.update(ascii((row.key, row.columns)).encode())
+                    digest.update(ascii(row.demonstration).encode() if row.demonstration else b"")
                 except (ValueError, TypeError, AttributeError, pickle.PicklingError) as error:
                     self._refuse_or_skip(f"{place}: {error}.")
                     continue

@@ -2,13 +2,14 @@
 
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from grpo.config.schema import DataSettings
-from grpo.data.messages import Messages, checked_prompt, checked_text, tools_of
+from grpo.data.messages import Messages, ToolSchemas, checked_messages, checked_prompt, checked_text, tools_of
 from grpo.data.template import PromptTemplate
 from megatron_bridge.errors import did_you_mean
 
@@ -35,9 +36,10 @@ class UnreadableRow(NamedTuple):
 class Row(NamedTuple):
     prompt: str | Messages  # a last message of the assistant's is to be continued
     columns: dict[str, Any]  # the others, under their own names and in lower case; `answer` if one was found
-    tools: list[dict[str, Any]] | None = None
+    tools: ToolSchemas | None = None
     key: int = 0  # a hash of what it asks, which no template, case or spacing changes
     place: str = ""  # its file and line
+    demonstration: Messages | None = None  # with --sft: what follows the prompt, from the assistant's first message on
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,12 @@ class ColumnChoice:
     prompt: str | None = None
     answer: str | None = None
     template: PromptTemplate | None = None
+    demonstrates: bool = False
 
     @staticmethod
     def of(reading: DataSettings) -> "ColumnChoice":
         template = None if reading.prompt_template is None else PromptTemplate.of(reading.prompt_template)
-        return ColumnChoice(reading.prompt_column, reading.answer_column, template)
+        return ColumnChoice(reading.prompt_column, reading.answer_column, template, reading.sft)
 
     @property
     def placeholders(self) -> tuple[str, ...]:
@@ -74,13 +77,17 @@ class ColumnChoice:
         name = self._prompt_column(columns)
         prompt = checked_prompt(name, columns[name]) if name else ""
         answer = self._answer(columns)
-        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+        demonstration = None
+        if self.demonstrates:
+            prompt, demonstration = self._demonstration(name, prompt, columns, answer)
+        elif isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             is_worked_solution = answer is None or name in DIALOGUE_COLUMNS  # as NeMo RL stores it
             if is_worked_solution or not prompt[-1]["content"].strip():
                 reply = prompt.pop()
                 if answer is None and reply["content"].strip():
                     answer = reply["content"]
         asked = [prompt] if isinstance(prompt, str) else _questions_of(prompt)
+        asked += [message["content"] for message in demonstration or [] if message["role"] == "user"]
         if self.template:
             values = self._template_values(name, columns)
             asked += values.values()
@@ -95,7 +102,36 @@ class ColumnChoice:
             columns.pop("answer", None)
         else:
             columns["answer"] = answer
-        return Row(prompt, columns, tools, _key_of(asked), place)
+        return Row(prompt, columns, tools, _key_of(asked), place, demonstration)
+
+    def _demonstration(
+        self, name: str | None, prompt: str | Messages, columns: Mapping[str, Any], answer: Any
+    ) -> tuple[str | Messages, Messages]:
+        """The prompt, and what the model is to learn to say to it."""
+        completion = answer if self.answer else columns.get("completion")
+        if isinstance(prompt, list):
+            prompt = checked_messages(str(name), columns[str(name)])
+        dialogue = prompt
+        if completion is None and name != "messages" and columns.get("messages"):
+            dialogue = checked_messages("messages", columns["messages"])
+        if isinstance(completion, list):
+            demonstration = checked_messages("completion", completion)
+        elif completion is not None:
+            demonstration = [{"role": "assistant", "content": checked_text("completion", str(completion))}]
+        elif isinstance(dialogue, list):
+            prompt = list(itertools.takewhile(lambda message: message["role"] != "assistant", dialogue))
+            demonstration = dialogue[len(prompt) :]
+            if not prompt:
+                raise ValueError("the dialogue begins with the assistant. Put a system or user message before that")
+        else:
+            demonstration = []
+        replies = [message for message in demonstration if message["role"] == "assistant"]
+        if not any(reply["content"].strip() or "tool_calls" in reply for reply in replies):
+            raise ValueError(
+                "it has no reply for --sft to train on. Give 'messages' with the assistant's, or a 'completion' "
+                "column, or name the reply's column with --answer-column"
+            )
+        return prompt, demonstration
 
     def _template_values(self, prompt_column: str | None, columns: Mapping[str, Any]) -> dict[str, str]:
         """But for the prompt's own."""

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 import jinja2.nodes
 
+from grpo.data.text_files import open_text
 from megatron_bridge.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -49,15 +50,36 @@ def template_variables(tokenizer: Any) -> set[str]:
     templates = tokenizer.chat_template or {}
     if isinstance(templates, str):
         templates = {"default": templates}
-    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
     names: set[str] = set()
     for template in templates.values():
-        # transformers' own tag, which marks the assistant's text, is a block like any other.
-        source = re.sub(r"(\{%[-+\s]*(?:end)?)generation\b", r"\1with", template)
         try:
-            names.update(
-                node.name for node in environment.parse(source).find_all(jinja2.nodes.Name) if node.ctx == "load"
-            )
+            names.update(node.name for node in _parsed(template).find_all(jinja2.nodes.Name) if node.ctx == "load")
         except jinja2.TemplateError:
             names.update(re.findall(r"\w+", template))  # rendering will say what is wrong with it
     return names
+
+
+def read_chat_template(file: Path) -> str:
+    """--chat-template-file."""
+    if not file.is_file():
+        raise UserError(f"--chat-template-file {file} is not a file. Check the path.")
+    try:
+        with open_text(file, encoding=None) as stream:
+            template = stream.read()
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"--chat-template-file {file} can't be read ({error}). Save it as UTF-8.") from error
+    if file.suffix.lower() == ".json" or not re.search(r"\{[{%][^}]*\bmessages\b", template):
+        raise UserError(
+            f"--chat-template-file {file} is not a Jinja template of `messages`. Give a file like chat_template.jinja."
+        )
+    try:
+        _parsed(template)
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(f"{file}, line {error.lineno}: this is not valid Jinja ({error.message}). Mend it.") from error
+    return template
+
+
+def _parsed(template: str) -> jinja2.nodes.Template:
+    # transformers' own tag, which marks the assistant's text, is a block like any other.
+    source = re.sub(r"(\{%[-+\s]*(?:end)?)generation\b", r"\1with", template)
+    return jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)

@@ -79,6 +79,8 @@ def policy_ratio(config: LossConfig, log_ratio: Tensor, episodes: Tensor) -> Ten
 
 
 def surrogate(config: LossConfig, ratio: Tensor, advantages: Tensor, trainer_logprobs: Tensor) -> Tensor:
+    if config.surrogate == "cross_entropy":  # supervised training, where every advantage is 1
+        return -advantages * trainer_logprobs
     clipped_ratio = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
     if config.surrogate == "cispo":  # MiniMax-M1 (2025): the clipped ratio only weights REINFORCE
         return -clipped_ratio.detach() * advantages * trainer_logprobs

@@ -22,8 +22,8 @@ def admitted(planner: Planner, choice: Choice) -> Plan:
         return plan
     if not planner.hardware.cuda:
         # A host gives out pages only as they are used, so limits on length that no sample reaches cost nothing.
-        short = planner.changed(max_prompt_tokens=1, max_new_tokens=1, eval_max_new_tokens=None).plan(choice)
-        if short.fits:
+        short = planner.changed(max_prompt_tokens=1, max_new_tokens=1, max_total_tokens=2, eval_max_new_tokens=None)
+        if short.plan(choice).fits:
             log.warning("Samples of full length may not fit. %s", shortfall(plan))
             return plan
     helps = single_changes(planner, plan)

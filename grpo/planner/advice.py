@@ -1,5 +1,6 @@
 """What to change when memory is short."""
 
+from grpo.config.schema import flag
 from grpo.planner.estimate import Planner
 from grpo.planner.plan import Plan
 from megatron_bridge.spec.memory import GIB
@@ -62,9 +63,14 @@ def single_changes(planner: Planner, plan: Plan) -> list[str]:
         found.append("--recompute full")
     if settings.layout.micro_batch_tokens and (chosen := planner.changed(micro_batch_tokens=None).plan(choice)).fits:
         found.append(f"--micro-batch-tokens {chosen.micro_batch_tokens}")
-    for tokens in ((settings.sampling.max_new_tokens or 0) >> halvings for halvings in (1, 2, 3)):
-        if tokens and planner.changed(max_new_tokens=tokens).plan(choice).fits:
-            found.append(f"--max-new-tokens {tokens}")
+    limit = "max_new_tokens"
+    length = settings.sampling.max_new_tokens or 0
+    if planner.config.has_turns:
+        limit = "max_total_tokens"
+        length = planner.config.longest_trained
+    for tokens in (length // 2, length // 4, length // 8):
+        if tokens and planner.changed(**{limit: tokens}).plan(choice).fits:
+            found.append(f"{flag(limit)} {tokens}")
             break
     if not settings.model.lora_rank and not settings.model.quantize and planner.changed(lora_rank=32).plan(choice).fits:
         found.append("--lora-rank 32")

@@ -37,7 +37,7 @@ class Planner:
         self.model = model
         self.hardware = hardware
         self.trainer = TrainerMemory(model, config.model, hardware.kernels)
-        self.has_engine = not config.is_replay
+        self.has_engine = config.has_engine
         self.offloads = self.has_engine and config.engine.offload
         self.engine_memory = functools.cache(self._find_engine_memory)
 
@@ -115,7 +115,9 @@ class Planner:
     def _batch(self, tokens: int, layout: Layout) -> BatchShape:
         config = self.config
         sharing = config.generation.training.group_size if config.model.shares_prefixes(self.model, layout) else 1
-        return fullest_batch(tokens, config.longest_trained, config.data.max_prompt_tokens, sharing, layout)
+        # The pieces of an episode share its history, and not only its prompt.
+        shared = config.longest_trained if config.has_turns else config.data.max_prompt_tokens
+        return fullest_batch(tokens, config.longest_trained, shared, sharing, layout)
 
     def _token_counts(self, layout: Layout) -> list[int]:
         """The sizes of micro-batch to try, largest first."""
@@ -129,7 +131,7 @@ class Planner:
         else:
             sampling = config.generation.training
             whole_group = config.data.max_prompt_tokens + sampling.group_size * sampling.max_new_tokens
-            most = min(most, max(ENOUGH_CPU_TOKENS, whole_group))
+            most = min(most, max(ENOUGH_CPU_TOKENS, whole_group, config.longest_trained))
         counts = [most]
         while counts[-1] > least:
             counts.append(max(counts[-1] // 2, least))

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from grpo.data.row_store import RowStore
-from grpo.rewards.functions import RewardSignature
-from grpo.rewards.loading import RewardFile
-from grpo.rewards.process_handle import WorkerProcess
+from grpo.rewards.functions import ENVIRONMENTS, RewardSignature
 from grpo.rewards.setup import RewardSetup
 from grpo.types import LARGEST_REWARD
+from grpo.workers.loading import UserFile
 from megatron_bridge.errors import UserError
 
 
@@ -18,6 +17,14 @@ from megatron_bridge.errors import UserError
 class CheckedRewards:
     setup: RewardSetup
     signatures: Mapping[str, RewardSignature]  # by what --reward calls them
+
+    def with_environments(self) -> "CheckedRewards":
+        """With --env, `environments` is no column of the data."""
+        signatures = {}
+        for spec, signature in self.signatures.items():
+            needed = [column for column in signature.needed_columns if column != ENVIRONMENTS]
+            signatures[spec] = signature._replace(needed_columns=needed)
+        return CheckedRewards(setup=self.setup, signatures=signatures)
 
     @property
     def needed_columns(self) -> frozenset[str]:
@@ -45,7 +52,7 @@ def by_folder(specs: tuple[str, ...]) -> list[list[str]]:
     """The rewards that may share a process. Those of two folders may each have a utils.py of their own."""
     groups = defaultdict(list)
     for spec in dict.fromkeys(specs):
-        reward = RewardFile.of(spec)
+        reward = UserFile.of(spec)
         groups[reward.file.parent if reward else None].append(spec)
     return list(groups.values())
 
@@ -54,7 +61,7 @@ def check_rewards(setup: RewardSetup) -> CheckedRewards:
     settings = setup.settings
     rewards = len(settings.reward)
     weights = len(settings.reward_weights)
-    if not rewards or weights not in (0, rewards):
+    if weights not in (0, rewards):
         raise UserError(
             f"--reward names {rewards} and --reward-weights has {weights}. Give one weight for each reward."
         )
@@ -65,7 +72,7 @@ def check_rewards(setup: RewardSetup) -> CheckedRewards:
     except (re.error, RecursionError, OverflowError) as error:
         raise UserError(f"--format-pattern is not a regular expression ({error}). Mend it.") from error
     signatures: dict[str, RewardSignature] = {}
-    processes = [WorkerProcess(setup, specs, is_async=False) for specs in by_folder(settings.reward)]
+    processes = [setup.start_worker(specs, is_async=False) for specs in by_folder(settings.reward)]
     try:
         for process in processes:
             signatures |= process.wait_until_loaded()

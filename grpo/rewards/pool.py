@@ -6,7 +6,7 @@ import queue
 import threading
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from grpo.rewards.builtin import built_in
 from grpo.rewards.checked import CheckedRewards, by_folder
@@ -14,6 +14,8 @@ from grpo.rewards.functions import Outcome, RewardRequest
 from grpo.rewards.serve import CallFailure, CallResult
 from grpo.rewards.worker import RewardCall, RewardWorker
 from grpo.types import LARGEST_REWARD
+
+OWN_REWARD = "episode"  # the name in metrics of what an agent or an environment gives
 
 
 class Score(NamedTuple):
@@ -24,17 +26,39 @@ class Score(NamedTuple):
     failure: str | None = None
 
 
+class EnvironmentHolder(Protocol):
+    """The processes in which environments live."""
+
+    def score(self, spec: str, request: RewardRequest) -> Future[CallResult]: ...
+
+    def release(self, episodes: list[int]) -> None: ...
+
+
 class RewardPool:
-    def __init__(self, rewards: CheckedRewards) -> None:
+    def __init__(
+        self,
+        rewards: CheckedRewards,
+        environment_rewards: tuple[str, ...] = (),
+        environments: EnvironmentHolder | None = None,
+        adds_own_reward: bool = False,
+    ) -> None:
+        """`environment_rewards` run in the processes of `environments`, and the others in this pool's own."""
         settings = rewards.setup.settings
+        self.environment_rewards = environment_rewards
+        self.environments = environments
+        self.adds_own_reward = adds_own_reward
         self.settings = settings
         self.signatures = rewards.signatures
         self.weights = settings.reward_weights or (1.0,) * len(settings.reward)
         self.names = _metric_names(settings.reward)
+        if adds_own_reward:
+            self.weights += (1.0,)
+            self.names.append("own_episode" if OWN_REWARD in self.names else OWN_REWARD)
         self.overruns = 0  # calls that met --reward-timeout; the caller resets it
         self.queues: dict[str, queue.SimpleQueue[RewardCall]] = {}
         self.workers = []
-        for of_folder, is_async in itertools.product(by_folder(settings.reward), (False, True)):
+        run_here = tuple(spec for spec in settings.reward if spec not in environment_rewards)
+        for of_folder, is_async in itertools.product(by_folder(run_here), (False, True)):
             if specs := [spec for spec in of_folder if self.signatures[spec].is_async == is_async]:
                 calls = queue.SimpleQueue[RewardCall]()
                 self.queues |= dict.fromkeys(specs, calls)
@@ -50,11 +74,22 @@ class RewardPool:
         """A user's function in TRL's form may compare a group's completions with each other."""
         return any(not signature.is_verl and spec not in built_in("") for spec, signature in self.signatures.items())
 
+    @property
+    def _advice_on_none(self) -> str:
+        return "" if self.settings.reward else " Have the episode return a reward, or name one with --reward."
+
     def submit(self, request: RewardRequest) -> Future[list[Score]]:
         return asyncio.run_coroutine_threadsafe(self._score(request), self.loop)
 
+    def release(self, episodes: list[int]) -> None:
+        """Their environments may now be closed."""
+        if self.environments and self.environment_rewards:
+            self.environments.release(episodes)
+
     async def _score(self, request: RewardRequest) -> list[Score]:
-        by_reward = await asyncio.gather(*(self._outcomes(spec, request) for spec in self.settings.reward))
+        by_reward = list(await asyncio.gather(*(self._outcomes(spec, request) for spec in self.settings.reward)))
+        if self.adds_own_reward:
+            by_reward.append(request.own_outcomes)
         return [self._combine(of_completion) for of_completion in zip(*by_reward, strict=True)]
 
     async def _outcomes(self, spec: str, request: RewardRequest) -> list[Outcome]:
@@ -84,9 +119,12 @@ class RewardPool:
         return [Outcome.failed(result.why) if isinstance(result, CallFailure) else result[0] for result in results]
 
     async def _call(self, spec: str, request: RewardRequest) -> CallResult:
-        call = RewardCall(spec, request, Future())
-        self.queues[spec].put(call)
-        result = await asyncio.wrap_future(call.result)
+        if self.environments and spec in self.environment_rewards:
+            future = self.environments.score(spec, request)
+        else:
+            future = Future()
+            self.queues[spec].put(RewardCall(spec, request, future))
+        result = await asyncio.wrap_future(future)
         if isinstance(result, CallFailure) and result.is_overrun:
             self.overruns += 1
         return result
@@ -107,7 +145,7 @@ class RewardPool:
         if failures:
             return Score(None, {}, info, is_correct=False, failure=failures[0])
         if not parts:
-            return Score(None, {}, info, is_correct=None, failure="Every reward returned None.")
+            return Score(None, {}, info, is_correct=None, failure="Every reward returned None." + self._advice_on_none)
         first = outcomes[0].numbers
         return Score(total, parts, info, is_correct=first.get("acc", first["score"]) >= 1 if first else None)
 

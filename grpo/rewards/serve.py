@@ -2,17 +2,13 @@
 
 import asyncio
 import inspect
-import os
-import signal
-import sys
 import threading
-import time
-import traceback
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from grpo.rewards.functions import Outcome, RewardFunction, RewardRequest
 from grpo.rewards.math_equality import parsed
+from grpo.workers.child import connect_to_rank, users_traceback
 from megatron_bridge.errors import UserError
 
 
@@ -29,10 +25,7 @@ CallResult = list[Outcome] | CallFailure
 
 
 def serve() -> None:
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
-    os.set_inheritable(int(sys.argv[1]), False)
-    pipe = Connection(int(sys.argv.pop(1)))
-    sys.path.append(os.getcwd())  # last, so that a file there hides no library
+    pipe = connect_to_rank()
     setup, specs, is_async = pipe.recv()
     try:
         rewards = {spec: RewardFunction(spec, setup) for spec in specs}
@@ -42,7 +35,7 @@ def serve() -> None:
         pipe.send(str(error))
         return
     except Exception as error:
-        pipe.send(f"A reward file fails to load:\n{_users_traceback(error)}")
+        pipe.send(f"A reward file fails to load:\n{users_traceback(error)}")
         return
     pipe.send({spec: reward.signature for spec, reward in rewards.items()})
     loop = asyncio.new_event_loop()  # one for all calls: async clients stay bound to their first
@@ -62,7 +55,7 @@ def _call(reward: RewardFunction, request: RewardRequest, loop: asyncio.Abstract
             returned = loop.run_until_complete(returned)
         return reward.outcomes(returned, len(request.completions))
     except Exception as error:
-        return CallFailure(_users_traceback(error))
+        return CallFailure(users_traceback(error))
 
 
 def _start_calls_as_they_come(
@@ -82,18 +75,4 @@ async def _call_async(reward: RewardFunction, request: RewardRequest, timeout: f
             returned = await reward.call(request)
         return reward.outcomes(returned, len(request.completions))
     except Exception as error:
-        return CallFailure.overrun(timeout) if limit.expired() else CallFailure(_users_traceback(error))
-
-
-def _users_traceback(error: BaseException) -> str:
-    """Without our own frames, which come first."""
-    report = traceback.TracebackException.from_exception(error)
-    ours = (os.path.dirname(__file__), os.path.dirname(inspect.__file__) + "/importlib", "<frozen")
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-    return "".join(report.format()).rstrip()
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)
+        return CallFailure.overrun(timeout) if limit.expired() else CallFailure(users_traceback(error))

@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from grpo.rewards.functions import RewardRequest
-from grpo.rewards.process_handle import WorkerDiedError, WorkerProcess
 from grpo.rewards.serve import CallFailure, CallResult
 from grpo.rewards.setup import RewardSetup
+from grpo.workers.process_handle import WorkerDiedError, WorkerProcess
 from megatron_bridge.errors import UserError
 
 MOST_ASYNC_CALLS = 256  # under way in one process
@@ -54,7 +54,7 @@ class RewardWorker:
 
     def _work(self) -> None:
         while not self.is_closed.is_set():
-            process = WorkerProcess(self.setup, self.specs, self.is_async)
+            process = self.setup.start_worker(self.specs, self.is_async)
             try:
                 process.wait_until_loaded()
                 self._drive(process)

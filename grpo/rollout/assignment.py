@@ -1,6 +1,7 @@
-"""Which rank samples what. A request has one owner, which submits it, scores it, and keeps its rollout."""
+"""Which rank samples what. An episode has one owner, which plays it, scores it, and keeps its rollouts."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,33 @@ def owned_samples(rank: int, ranks: int, tp: int, prompt_lengths: list[int], gro
     return {prompt: by_prompt[prompt] for prompt in list(by_prompt)[peer::tp]}
 
 
-def request_seed(seed: int, step: int, group: int, sample: int) -> int:
+class Assignment(NamedTuple):
+    samples: dict[int, list[int]]  # that a rank owns, by prompt
+    most_open: int  # episodes that it may run at once
+
+
+def assign(
+    rank: int,
+    ranks: int,
+    tp: int,
+    prompt_lengths: list[int],
+    group_size: int,
+    keeps_groups_whole: bool,
+    most_open_in_all: int | None,
+) -> Assignment:
+    """The cap on episodes is divided among the ranks. If it is too low for each to have a place, fewer own episodes."""
+    unit = group_size if keeps_groups_whole else 1  # so many episodes start together, on one rank
+    places = ranks * len(prompt_lengths) * group_size if most_open_in_all is None else most_open_in_all // unit
+    if places < ranks:
+        prompts = range(rank, len(prompt_lengths), places) if rank < places else ()
+        return Assignment({prompt: list(range(group_size)) for prompt in prompts}, most_open=unit)
+    samples = owned_samples(rank, ranks, tp, prompt_lengths, group_size // unit)
+    if keeps_groups_whole:
+        samples = {prompt: list(range(group_size)) for prompt in samples}
+    return Assignment(samples, most_open=unit * len(range(rank, places, ranks)))
+
+
+def request_seed(seed: int, step: int, group: int, sample: int, turn: int = 0) -> int:
     """It does not depend on the layout. Evaluation is step 0, so that two evaluations differ only by the weights."""
-    return int(np.random.SeedSequence([seed, step, group, sample]).generate_state(1, np.uint64)[0]) >> 1
+    entropy = [seed, step, group, sample, turn] if turn else [seed, step, group, sample]
+    return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0]) >> 1

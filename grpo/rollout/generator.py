@@ -1,6 +1,5 @@
 """Where a step's rollouts come from: the engine, or files. Every method is collective."""
 
-import logging
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -14,8 +13,6 @@ from grpo.rollout.statistics import evaluation_metrics
 from grpo.rollout.summaries import all_gather_episodes
 from grpo.types import Rollout
 from megatron_bridge.parallel.world import World
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,13 +59,7 @@ class SamplingGenerator:
         self.loader = loader
         self.world = sampler.world
         self.report = GenerationReport()
-        self.has_warned_of_long_prompts = False
-        self.held_out = {}
-        for prompts in held_out:
-            self.held_out[prompts.name] = prompts.all()
-            if too_long := len(prompts.indices) - len(self.held_out[prompts.name]):
-                message = "%d evaluation prompts of %s are dropped: they are bad, or longer than --max-prompt-tokens."
-                log.warning(message, too_long, prompts.rows.name)
+        self.held_out = {prompts.name: prompts.all_with_a_warning() for prompts in held_out}
 
     @property
     def data_position(self) -> int:
@@ -90,9 +81,6 @@ class SamplingGenerator:
                 break
         surplus = set((informative + uniform)[wanted:])
 
-        if too_long > len(self.loader.prompts.bad_rows) and not self.has_warned_of_long_prompts:
-            log.warning("Prompts longer than --max-prompt-tokens are dropped. data/dropped_prompts counts them.")
-            self.has_warned_of_long_prompts = True
         metrics = {"data/dropped_prompts": too_long, "data/epochs": self.loader.epochs}
         metrics["train/reward_timeouts"] = self.sampler.reward_timeouts
         self.report = GenerationReport(metrics=metrics, reward_seconds=self.sampler.reward_seconds)

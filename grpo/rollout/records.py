@@ -4,13 +4,14 @@ import base64
 import itertools
 import json
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, StrictInt, ValidationError
 
-from grpo.types import LARGEST_REWARD, Rollout
-from megatron_bridge.packing.sequence import Ids
+from grpo.episodes.protocol import Ending
+from grpo.types import LARGEST_REWARD, EpisodeCounts, Rollout
+from megatron_bridge.packing.sequence import NO_ROUTE, Ids
 from megatron_bridge.spec.architecture import Architecture
 from megatron_bridge.spec.layers.experts import Experts
 
@@ -36,6 +37,7 @@ class RolloutRecord(BaseModel):
     logprobs: list[Number] | None = Field(None, description="have one finite number for each completion token")
     policy_versions: Integers | None = Field(None, description="have a step for each completion token")
     sampled_vocab: StrictInt | None = Field(None, description="be an integer from 1 to the model's vocabulary")
+    longest_turn: StrictInt | None = Field(None, ge=0, description="be a number of tokens")
 
 
 def to_record(rollout: Rollout, advantage: float | None = None) -> dict[str, Any]:
@@ -67,6 +69,8 @@ def to_record(rollout: Rollout, advantage: float | None = None) -> dict[str, Any
         "messages": rollout.messages,
     }
     record |= {name: value for name, value in optional.items() if value is not None}
+    if rollout.counts != EpisodeCounts():
+        record |= rollout.counts._asdict()
     if rollout.routed_experts is not None:
         record["routed_experts"] = base64.b64encode(rollout.routed_experts.astype(ROUTE_DTYPE).tobytes()).decode()
     return record
@@ -107,6 +111,7 @@ def from_line(line: bytes, model: Architecture) -> tuple[Rollout, bool]:
         reward=record.reward,
         reward_parts={name: score for name, score in scores.items() if _is_finite_number(score)},
         dropped=values.get("dropped") is True,
+        counts=_counts_of(values, record),
         prompt=texts.get("prompt", ""),
         completion=texts.get("completion", ""),
         messages=values.get("messages"),
@@ -116,6 +121,14 @@ def from_line(line: bytes, model: Architecture) -> tuple[Rollout, bool]:
         data_source=str(values["data_source"]) if values.get("data_source") else None,
     )
     return rollout, record.sample is not None
+
+
+def _counts_of(values: dict[str, Any], record: RolloutRecord) -> EpisodeCounts:
+    counts = {
+        name: values[name] for name in ("turns", "tool_calls", "tool_errors") if _is_finite_number(values.get(name))
+    }
+    ending = values["ending"] if values.get("ending") in get_args(Ending) else "done"
+    return EpisodeCounts(**counts, longest_turn=record.longest_turn, ending=ending)
 
 
 def _must(name: str, detail: str = "") -> str:
@@ -166,6 +179,6 @@ def _parse_routes(text: Any, tokens: int, model: Architecture) -> Ids | None:
         return None
     shape = (tokens, model.expert_layers, experts.top_k)
     routes = np.frombuffer(base64.b64decode(text if isinstance(text, str) else "", validate=True), ROUTE_DTYPE)
-    if routes.size != math.prod(shape) or ((routes < 0) | (routes >= experts.count)).any():
+    if routes.size != math.prod(shape) or ((routes < NO_ROUTE) | (routes >= experts.count)).any():
         raise ValueError(f"'routed_experts' must be base64 of {list(shape)} int16 experts, 0 to {experts.count - 1}")
     return routes.reshape(shape)

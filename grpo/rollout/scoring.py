@@ -7,8 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
+from grpo.data.messages import Messages
 from grpo.data.prompts import Prompt
-from grpo.rewards.functions import RewardRequest
+from grpo.rewards.functions import Outcome, RewardRequest
 from grpo.rewards.pool import RewardPool, Score
 from grpo.types import StoppedError
 from megatron_bridge.errors import UserError, counted
@@ -27,8 +28,14 @@ class CompletionToScore(NamedTuple):
     group: int
     sample: int
     owner: int
-    text: str
+    text: str  # the last reply
     ids: list[int]
+    starts_in_thinking: bool
+    messages: Messages | None  # all after the prompt; None for a single turn
+    episode: int  # its number on its owner
+    own_outcome: Outcome
+    met_a_limit: bool
+    failure: str  # why the episode has failed, and is not to be scored
 
 
 class Scoring:
@@ -43,6 +50,7 @@ class Scoring:
         self.scorer_of_shared_group = self._find_shared_groups() if rewards.needs_whole_groups else {}
         self.held_back: dict[int, list[CompletionToScore]] = defaultdict(list)  # by the rank that is to score them
         self.started: list[tuple[list[CompletionToScore], Future[list[Score]]]] = []
+        self.failed: list[CompletionToScore] = []
         self.waited_seconds = 0.0
         self.overruns = 0  # on all ranks
 
@@ -56,6 +64,12 @@ class Scoring:
     def add(self, completions: list[CompletionToScore]) -> None:
         """All of one group that this rank owns. Unless the group is shared, their scoring starts at once."""
         group = completions[0].group
+        failed = [completion for completion in completions if completion.failure]
+        self.failed += failed
+        self.rewards.release([completion.episode for completion in failed])
+        completions = [completion for completion in completions if not completion.failure]
+        if not completions:
+            return
         if group in self.scorer_of_shared_group:
             self.held_back[self.scorer_of_shared_group[group]] += completions
         else:
@@ -73,6 +87,8 @@ class Scoring:
             for completion, score in zip(completions, future.result(), strict=True):
                 by_owner[completion.owner][completion.group, completion.sample] = score
         scores: dict[tuple[int, int], Score] = {}
+        for failed in self.failed:
+            scores[failed.group, failed.sample] = Score(None, {}, {}, is_correct=False, failure=failed.failure)
         for received in self.world.exchange([(of_owner, [owner]) for owner, of_owner in by_owner.items()]):
             scores |= received
         self._report_failures(list(scores.values()))
@@ -85,9 +101,20 @@ class Scoring:
             completions=[completion.text for completion in completions],
             completion_ids=[completion.ids for completion in completions],
             step=self.step,
-            starts_in_thinking=prompt.ends_in_thinking,
+            starts_in_thinking=all(completion.starts_in_thinking for completion in completions),
+            messages=[completion.messages for completion in completions if completion.messages],
+            episodes=[completion.episode for completion in completions],
+            own_outcomes=[self._own_outcome(completion) for completion in completions],
         )
-        self.started.append((completions, self.rewards.submit(request)))
+        scores = self.rewards.submit(request)
+        scores.add_done_callback(lambda _: self.rewards.release(request.episodes))
+        self.started.append((completions, scores))
+
+    def _own_outcome(self, completion: CompletionToScore) -> Outcome:
+        """An episode that ends on a limit is trained on. If nothing at all gives it a reward, that is 0."""
+        if completion.met_a_limit and not completion.own_outcome.numbers and not self.rewards.settings.reward:
+            return Outcome({"score": 0.0}, {})
+        return completion.own_outcome
 
     def _start_shared_groups(self) -> None:
         by_group = defaultdict(list)
@@ -95,7 +122,7 @@ class Scoring:
             for completion in received:
                 by_group[completion.group].append(completion)
         for completions in by_group.values():
-            self._start(sorted(completions))
+            self._start(sorted(completions, key=lambda completion: completion.sample))
 
     def _raise_if_any_stopped(self, is_stopped: bool) -> None:
         if any(self.world.all_gather(is_stopped)):

@@ -1,7 +1,7 @@
 """The metrics of a list of episodes."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from statistics import fmean
 
 from grpo.types import Episode
@@ -13,11 +13,16 @@ def episode_metrics(episodes: list[Episode], prefix: str) -> dict[str, float]:
     for episode in episodes:
         for name, value in episode.pieces[-1].reward_parts.items():
             reward_parts[name].append(value)
+    endings = Counter(episode.counts.ending for episode in episodes)
     metrics = {
         "reward": fmean(rewards or [math.nan]),
         "reward_failures": len(episodes) - len(rewards),
         "completion_length": fmean(episode.loss_tokens for episode in episodes),
         "truncated": fmean(episode.pieces[-1].finish_reason == "length" for episode in episodes),
+        "turns": fmean(episode.counts.turns for episode in episodes),
+        "tool_calls": fmean(episode.counts.tool_calls for episode in episodes),
+        "tool_errors": fmean(episode.counts.tool_errors for episode in episodes),
+        **{f"ended/{ending}": count for ending, count in endings.items() if ending != "done"},
         **{f"rewards/{name}": fmean(values) for name, values in reward_parts.items()},
     }
     return {f"{prefix}/{name}": value for name, value in metrics.items()}

@@ -2,6 +2,8 @@
 
 import itertools
 
+import numpy as np
+
 from grpo.types import Episode, Rollout, RolloutSummary
 from megatron_bridge.packing.sequence import hash_of
 from megatron_bridge.parallel.world import World
@@ -9,14 +11,19 @@ from megatron_bridge.parallel.world import World
 
 def all_gather_episodes(rollouts: list[Rollout], world: World) -> list[Episode]:
     """This rank's rollouts -> all ranks' episodes, in group order. Collective."""
-    return episodes_of(world.all_gather_lists([summarize(rollout, world.rank) for rollout in rollouts]))
+    by_key = {rollout.key: rollout for rollout in rollouts}
+    summaries = []
+    for key, rollout in by_key.items():
+        summaries.append(summarize(rollout, world.rank, piece_before=by_key.get(key._replace(piece=key.piece - 1))))
+    return episodes_of(world.all_gather_lists(summaries))
 
 
-def summarize(rollout: Rollout, owner: int) -> RolloutSummary:
+def summarize(rollout: Rollout, owner: int, piece_before: Rollout | None = None) -> RolloutSummary:
     return RolloutSummary(
         key=rollout.key,
         owner=owner,
         prompt_hash=hash_of(rollout.prompt_ids),
+        shared_tokens=_shared_tokens(piece_before, rollout) if piece_before else 0,
         prompt_tokens=len(rollout.prompt_ids),
         completion_tokens=len(rollout.completion_ids),
         loss_tokens=int(rollout.loss_mask.sum()),
@@ -26,8 +33,16 @@ def summarize(rollout: Rollout, owner: int) -> RolloutSummary:
         reward_parts=rollout.reward_parts,
         is_correct=rollout.is_correct,
         dropped=rollout.dropped,
+        counts=rollout.counts,
         data_source=rollout.data_source,
     )
+
+
+def _shared_tokens(one: Rollout, other: Rollout) -> int:
+    """A rollout's last token is only a target, so it does not count."""
+    ids, other_ids = (np.concatenate([rollout.prompt_ids, rollout.completion_ids[:-1]]) for rollout in (one, other))
+    shorter = min(len(ids), len(other_ids))
+    return int(np.append(ids[:shorter] == other_ids[:shorter], False).argmin())
 
 
 def episodes_of(summaries: list[RolloutSummary]) -> list[Episode]:

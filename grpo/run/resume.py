@@ -21,9 +21,10 @@ log = logging.getLogger(__name__)
 FREE_SECTIONS = ("layout", "libraries", "run")  # these don't change what is learned, so a change is not announced
 
 # A change of one of these makes held-out rewards incomparable with earlier ones.
-EVALUATION_SECTIONS = ("data", "rewards", "evaluation")
+EVALUATION_SECTIONS = ("data", "episodes", "rewards", "evaluation")
 EVALUATION_KEYS = ("max_new_tokens", "max_total_tokens", "temperature", "top_p", "top_k", "stop")
-HARMLESS_KEYS = ("reward_timeout", "reward_workers", "max_reward_failures", "encoding")
+HARMLESS_KEYS = {"reward_timeout", "reward_workers", "max_reward_failures", "encoding"}
+HARMLESS_KEYS |= {"episode_timeout", "max_concurrent_episodes", "episode_workers"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,5 +79,15 @@ def _bundles(rollouts: list[PlannedRollout], config: BatchingConfig) -> list[Bun
         summary = rollout.summary
         bundle = rollout.episode if config.keeps_episodes_whole else sequence_id
         tokens = summary.prompt_tokens + summary.completion_tokens
-        bundles[bundle][sequence_id] = SequenceShape(tokens, summary.prompt_tokens, summary.prompt_hash)
+        shared = _shared_tokens(rollouts[sequence_id - 1].summary, summary, config) if sequence_id else 0
+        bundles[bundle][sequence_id] = SequenceShape(tokens, summary.prompt_tokens, summary.prompt_hash, shared)
     return list(bundles.values())
+
+
+def _shared_tokens(before: RolloutSummary, summary: RolloutSummary, config: BatchingConfig) -> int:
+    """What two pieces of an episode put through the model once."""
+    if before.key != summary.key._replace(piece=summary.key.piece - 1):
+        return 0
+    if config.replays_routes:  # a token that keeps its sampled experts in one is routed anew in the other's prompt
+        return min(summary.shared_tokens, before.prompt_tokens, summary.prompt_tokens)
+    return summary.shared_tokens

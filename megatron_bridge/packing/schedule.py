@@ -59,31 +59,36 @@ def _rows(segments: list[Segment]) -> int:
 
 
 def _segments(bundles: list[Bundle], row_limit: int, share_prefixes: bool) -> list[Segment]:
-    """Join neighbouring bundles that share a prompt."""
+    """Join neighbouring bundles that share a prompt, or a history."""
     segments: list[Segment] = []
     prompts: set[int] = set()  # of the last segment
     for bundle in bundles:
         own_prompts = {shape.prompt_hash for shape in bundle.values()}
-        if share_prefixes and prompts & own_prompts:
+        alone = _new_rows(bundle, set(), None, share_prefixes)
+        if segments:
             last = segments[-1]
-            rows = last.rows + _new_rows(bundle, prompts, share_prefixes)
-            if rows <= row_limit:
-                segments[-1] = Segment((*last.sequence_ids, *bundle), rows)
+            added = _new_rows(bundle, prompts, last.sequence_ids[-1], share_prefixes)
+            if added < alone and last.rows + added <= row_limit:
+                segments[-1] = Segment((*last.sequence_ids, *bundle), last.rows + added)
                 prompts |= own_prompts
                 continue
-        segments.append(Segment(tuple(bundle), _new_rows(bundle, set(), share_prefixes)))
+        segments.append(Segment(tuple(bundle), alone))
         prompts = own_prompts
     return segments
 
 
-def _new_rows(bundle: Bundle, known_prompts: set[int], share_prefixes: bool) -> int:
+def _new_rows(bundle: Bundle, known_prompts: set[int], previous_id: int | None, share_prefixes: bool) -> int:
     known_prompts = set(known_prompts)
     rows = 0
-    for shape in bundle.values():
-        rows += shape.tokens - 1
+    for sequence_id, shape in bundle.items():
+        shared = 0
         if share_prefixes and shape.prompt_hash in known_prompts:
-            rows -= shape.prompt_tokens
+            shared = shape.prompt_tokens
+        if share_prefixes and previous_id == sequence_id - 1:
+            shared = max(shared, shape.shared_with_previous)
+        rows += shape.tokens - 1 - shared
         known_prompts.add(shape.prompt_hash)
+        previous_id = sequence_id
     return rows
 
 

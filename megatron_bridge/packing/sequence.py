@@ -18,6 +18,7 @@ class SequenceShape(NamedTuple):
     tokens: int
     prompt_tokens: int  # how many of its first tokens it has in common with all sequences of the same `prompt_hash`
     prompt_hash: int
+    shared_with_previous: int = 0  # its first rows, which the sequence whose id is one lower has too
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,11 +15,11 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from grpo.rollout.vllm.engine_options import EngineOptions
 from grpo.rollout.vllm.startup import never_sample_from, shut_down_vllm, start_vllm
+from grpo.types import Completion
 from megatron_bridge.errors import UserError
 from megatron_bridge.packing.sequence import Ids
 from megatron_bridge.parallel.world import World, all_gather_over
@@ -38,14 +38,7 @@ class GenerationRequest:
     temperature: float
     top_p: float = 1.0
     top_k: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Completion:
-    ids: Ids
-    logprobs: NDArray[np.float32]
-    finish_reason: str
-    routed_experts: Ids | None
+    routes_from: int | None = None  # the first position whose routes are wanted; None for the completion's first
 
 
 # A request to start, or None to abort it, by its id.
@@ -115,6 +108,10 @@ class Engine:
                 finished[output.request_id] = self._completion(request, output.outputs[0], routes)
         return finished
 
+    def on_any_peer(self, is_true: bool) -> bool:
+        """On all ranks of the replica."""
+        return any(all_gather_over(self.peers, is_true))
+
     def _apply_queues(self) -> None:
         queues = all_gather_over(self.peers, self._queued)
         self._queued = {}
@@ -157,7 +154,8 @@ class Engine:
         routes = None
         if self.options.routes:
             of_all_positions = result.routed_experts if recorded_routes is None else recorded_routes
-            routes = of_all_positions[len(request.prompt_ids) :][: len(ids) - 1].astype(np.int16)
+            first = len(request.prompt_ids) if request.routes_from is None else request.routes_from
+            routes = of_all_positions[first : len(request.prompt_ids) + len(ids) - 1].astype(np.int16)
         logprobs = np.array([result.logprobs.logprobs[start] for start in result.logprobs.start_indices], np.float32)
         return Completion(ids=ids, logprobs=logprobs, finish_reason=result.finish_reason, routed_experts=routes)
 

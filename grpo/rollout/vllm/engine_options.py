@@ -42,7 +42,7 @@ def engine_options(config: Config, model: Architecture, max_sequences: int, cach
         sleeps=config.engine.offload,
         fp8=config.engine.fp8,
         routes=config.engine.records_routes,
-        packs=config.generation.training.max_new_tokens > PACKING_PAYS,
+        packs=config.generation.training.max_new_tokens > PACKING_PAYS or config.has_turns,
         stop=config.engine.stop,
         extra=config.engine.vllm_args,
     )

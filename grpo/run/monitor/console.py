@@ -14,13 +14,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from megatron_bridge.errors import printable
 
-COLUMNS = (
+COLUMNS: tuple[tuple[str, str, str], ...] = (
     ("reward", "train/reward", "6.3f"),
     ("entropy", "train/entropy", "5.2f"),
     ("grad", "train/grad_norm", "7.3f"),
     ("mismatch", "train/token_mult_prob_error", ".4f"),
     ("length", "train/completion_length", "5.1f"),
 )
+LOSS_COLUMN = ("loss", "train/loss", "6.3f")  # with --sft, which has no reward
+TURNS_COLUMN = ("turns", "train/turns", ".1f")
 OUR_LOGGERS = ("grpo", "megatron_bridge")
 
 
@@ -77,10 +79,15 @@ class Console(logging.Handler):
     def show_step(self, step: int, metrics: Mapping[str, float]) -> None:
         name = f"step {step:{len(str(self.total))}}/{self.total}"
         if "time/step" in metrics:
-            values = "  ".join(f"{label} {metrics[key]:{spec}}" for label, key, spec in COLUMNS if key in metrics)
+            columns = COLUMNS if "train/reward" in metrics else (LOSS_COLUMN, *COLUMNS)
+            if metrics.get("train/turns", 1) != 1:
+                columns += (TURNS_COLUMN,)
+            values = "  ".join(f"{label} {metrics[key]:{spec}}" for label, key, spec in columns if key in metrics)
             self.rich.print(f"{name}  {values}  {metrics['time/step']:.1f} s{self.advance_bar(step)}")
-        if "eval/reward" in metrics:
-            self.rich.print(f"{name}  held-out reward {metrics['eval/reward']:.3f}", style="bold")
+        for kind in ("reward", "loss"):
+            if f"eval/{kind}" not in metrics:
+                continue
+            self.rich.print(f"{name}  held-out {kind} {metrics[f'eval/{kind}']:.3f}", style="bold")
             if not self.recent_seconds:  # the first evaluation is no step's
                 self.last_advance = time.monotonic()
 

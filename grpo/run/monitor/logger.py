@@ -20,6 +20,18 @@ from grpo.run.monitor.profile import Profile
 from grpo.types import Episode, Rollout, TrainState
 
 SHOWN_COMPLETIONS = 4  # that TensorBoard gets of a step
+SAMPLING_METRICS = {  # which would say nothing of a supervised run
+    f"train/{name}"
+    for name in (
+        "reward",
+        "reward_failures",
+        "truncated",
+        "tool_errors",
+        "token_mult_prob_error",
+        "gen_kl_error",
+        "clipped",
+    )
+}
 
 
 class RunLogger:
@@ -28,6 +40,7 @@ class RunLogger:
     def __init__(
         self, config: Config, folder: RunFolder, state: TrainState, timer: PhaseTimer, console: Console
     ) -> None:
+        self.is_supervised = config.is_supervised
         self.timer = timer
         self.world = timer.world
         self.console = console
@@ -55,6 +68,8 @@ class RunLogger:
         own_rollouts: list[Rollout],
     ) -> None:
         metrics = episode_metrics(episodes, "train") | generation.metrics | training_metrics | self.timer.take()
+        if self.is_supervised:
+            metrics = {name: value for name, value in metrics.items() if name not in SAMPLING_METRICS}
         metrics["train/skipped_updates"] = state.skipped  # of the whole run
         metrics["time/generate"] -= generation.reward_seconds
         metrics["time/reward"] += generation.reward_seconds

@@ -22,9 +22,10 @@ def log_summary(folder: RunFolder, status: str, steps: range, seconds: float, pl
     last_step = steps.stop - 1
     lines = read_lines(folder.metrics, last_step)
     log.info("%s at step %d, after %s", status[0].upper() + status[1:], last_step, duration(seconds))
-    for label, key in (("training reward", "train/reward"), ("held-out reward", "eval/reward")):
-        if rewards := values_of(key):
-            show(label, f"{rewards[0]:.3f} -> {rewards[-1]:.3f}")
+    kind = "reward" if values_of("train/reward") or values_of("eval/reward") else "loss"
+    for label, prefix in (("training", "train"), ("held-out", "eval")):
+        if values := values_of(f"{prefix}/{kind}"):
+            show(f"{label} {kind}", f"{values[0]:.3f} -> {values[-1]:.3f}")
     if mismatches := values_of("train/token_mult_prob_error"):
         show("log-prob mismatch", f"{max(mismatches):.5f} at most")
     # Earlier starts may have had another layout.

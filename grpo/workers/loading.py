@@ -1,29 +1,32 @@
-"""Finding a user's reward function, and importing its file as Python would where it lies."""
+"""Finding a user's function or class, and importing its file as Python would where it lies."""
 
+import hashlib
 import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import cloudpickle
 
 from megatron_bridge.errors import UserError
 
 
-class RewardFile(NamedTuple):
+class UserFile(NamedTuple):
     file: Path
-    function: str
+    function: str  # or class
 
     @staticmethod
-    def of(spec: str) -> "RewardFile | None":
-        """From FILE.py:FUNCTION or FILE.py."""
+    def of(spec: str) -> "UserFile | None":
+        """From FILE.py:FUNCTION, or from FILE.py as verl names a reward."""
         path, separator, function = spec.rpartition(".py:")
         if separator:
-            return RewardFile(Path(f"{path}.py").absolute(), function)
+            return UserFile(Path(f"{path}.py").absolute(), function)
         if spec.endswith(".py"):
-            return RewardFile(Path(spec).absolute(), "compute_score")
+            return UserFile(Path(spec).absolute(), "compute_score")
         return None
 
     @property
@@ -34,15 +37,16 @@ class RewardFile(NamedTuple):
             folder = folder.parent
         return folder
 
-    def load(self) -> Callable[..., Any]:
+    def load(self, role: str, kind: Literal["function", "class"] = "function") -> Callable[..., Any]:
         if not self.file.is_file():
-            raise UserError(f"The reward file {self.file} does not exist. Check the path.")
+            raise UserError(f"The {role} file {self.file} does not exist. Check the path.")
         module = self._import()
         function: Callable[..., Any] | None = getattr(module, self.function, None)
         if not callable(function):
-            defined = ", ".join(name for name, value in vars(module).items() if inspect.isfunction(value))
+            is_of_kind = inspect.isclass if kind == "class" else inspect.isfunction
+            defined = ", ".join(name for name, value in vars(module).items() if is_of_kind(value))
             raise UserError(
-                f"{self.file} has no function '{self.function}'. It has: {defined or 'none'}. Use FILE.py:FUNCTION."
+                f"{self.file} has no {kind} '{self.function}'. It has: {defined or 'none'}. Use FILE.py:{kind.upper()}."
             )
         return function
 
@@ -55,7 +59,7 @@ class RewardFile(NamedTuple):
         if self._is_found_as(name):
             return importlib.import_module(name)
         # Its name is taken, as that of math.py is, or is none that Python can import.
-        name = "reward_" + self.file.stem.replace(".", "_")
+        name = "users_" + self.file.stem.replace(".", "_")
         if name not in sys.modules:
             module_spec = importlib.util.spec_from_file_location(name, self.file)
             assert module_spec and module_spec.loader
@@ -71,3 +75,25 @@ class RewardFile(NamedTuple):
         except (ImportError, ValueError):
             return False
         return module_spec is not None and module_spec.origin == str(self.file)
+
+
+def digest_of_files(specs: Iterable[str]) -> str:
+    """Changes when one of their files does."""
+    digest = hashlib.sha256()
+    for found in filter(None, map(UserFile.of, specs)):
+        digest.update(found.file.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def pickled_for_workers(objects: Mapping[str, Any], role: str) -> dict[str, bytes]:
+    """What a script has passed in the place of files, by label: closures and what __main__ defines too."""
+    pickled = {}
+    for label, value in objects.items():
+        try:
+            pickled[label] = cloudpickle.dumps(value)
+        except Exception as error:  # an object's own pickling may raise anything
+            raise UserError(
+                f"The {role} {label.rpartition(':')[2]} can't be copied to its worker process ({error}). "
+                "Make such an object inside the function, on its first call."
+            ) from error
+    return pickled

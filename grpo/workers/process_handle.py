@@ -1,4 +1,4 @@
-"""A rank's end of a worker process. A process can be cut off whatever the reward is doing, and can crash alone."""
+"""A rank's end of a worker process. A process can be cut off whatever its code is doing, and can crash alone."""
 
 import contextlib
 import os
@@ -6,17 +6,16 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
 from typing import Any
 
 import psutil
 
-from grpo.rewards.functions import RewardSignature
-from grpo.rewards.setup import RewardSetup
 from megatron_bridge.errors import UserError
 
-START_TIMEOUT = 600  # seconds; a reward file may load a model
+START_TIMEOUT = 600  # seconds; a user's file may load a model
 
 
 class WorkerDiedError(Exception):
@@ -24,30 +23,33 @@ class WorkerDiedError(Exception):
 
 
 class WorkerProcess:
-    def __init__(self, setup: RewardSetup, specs: list[str], is_async: bool) -> None:
+    def __init__(self, module: str, setup: object, what: str) -> None:
+        """It runs that module's `serve`, whose first message is `setup`. `what` it loads is named in errors."""
+        self.what = what
         self.pipe, worker_end = Pipe()
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", "from grpo.rewards.serve import serve; serve()", str(worker_end.fileno())],
+            [sys.executable, "-P", "-c", f"from {module} import serve; serve()", str(worker_end.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[worker_end.fileno()],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            start_new_session=True,  # Ctrl-C is for the ranks, which still need their rewards while they stop
+            start_new_session=True,  # Ctrl-C is for the ranks, which still need their workers while they stop
         )
         worker_end.close()
-        self.sender = ThreadPoolExecutor(1, "reward-sender")  # a worker that hangs would block a send too
-        self.send((setup, specs, is_async))
+        self.sender = ThreadPoolExecutor(1, "worker-sender")  # a worker that hangs would block a send too
+        self.send(setup)
 
-    def wait_until_loaded(self) -> dict[str, RewardSignature]:
+    def wait_until_loaded(self, is_given_up: Callable[[], bool] = lambda: False) -> Any:
+        """Returns what it says of the code that it has loaded."""
         deadline = time.monotonic() + START_TIMEOUT
         try:
             while (reply := self.receive(0.1)) is None:
-                if time.monotonic() > deadline:
-                    raise UserError(f"The rewards have not loaded in {START_TIMEOUT} s. See what their files wait for.")
+                if time.monotonic() > deadline or is_given_up():
+                    raise UserError(f"Loading {self.what} took over {START_TIMEOUT} s. See what the files wait for.")
         except WorkerDiedError as error:
-            raise UserError(f"Loading the rewards ended their process, with status {self.end()}. Mend it.") from error
+            raise UserError(f"Loading {self.what} ended their process, with status {self.end()}. Mend it.") from error
         if isinstance(reply, str):
             raise UserError(reply)
-        return dict(reply)
+        return reply
 
     def send(self, message: object) -> None:
         self.sender.submit(self.pipe.send, message)

@@ -1,0 +1,180 @@
+"""What a model's chat template does with a dialogue, found out by rendering one."""
+
+import functools
+import json
+import os
+import re
+from typing import Any
+
+from grpo.data.messages import Messages, ToolSchemas
+from grpo.data.prompts import Tokenizer
+from grpo.data.tool_calls import CALL_FORMATS, GRANITE, HERMES, CallFormat, ToolCall
+from megatron_bridge.errors import UserError, shown
+
+# Unicode keeps these code points for a program's own use, so no text should have them.
+BREAK = "\ufdd0"  # no token reaches across it
+MARK = "\ufdd1"  # shows where a template has put a reply
+TEMPLATE_ADVICE = "Give a template that does with --chat-template-file: see docs/agents.md."
+
+_PROBE_CALL = ToolCall("probe_tool", {"probe_key": "probe value"})
+_PROBE_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": _PROBE_CALL.name,
+            "description": "probe description",
+            "parameters": {
+                "type": "object",
+                "properties": {"probe_key": {"type": "string", "description": "A key."}},
+                "required": ["probe_key"],
+            },
+        },
+    }
+]
+_PROBE_DIALOGUE: Messages = [
+    {"role": "user", "content": "probe question"},
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "probe0000", "type": "function", "function": _PROBE_CALL._asdict()}],
+    },
+    {"role": "tool", "name": _PROBE_CALL.name, "tool_call_id": "probe0000", "content": "probe result"},
+]
+
+
+class TemplateError(UserError):
+    """The chat template can't show a dialogue as it is."""
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.inner = tokenizer.inner
+        added = self.inner.added_tokens_decoder
+        self.special_ids = {token for token in added if added[token].special} | set(self.inner.all_special_ids)
+        texts = sorted(self.inner.convert_ids_to_tokens(list(self.special_ids)), key=len, reverse=True)
+        self.special_text = re.compile("|".join(map(re.escape, texts)) or "(?!)")
+        self.shown_roles = {"assistant"}
+
+    # Messages -> text
+
+    def render(self, messages: Messages, tools: ToolSchemas | None, is_finished: bool = False) -> str:
+        """Unless the dialogue `is_finished`, the text ends where the model is to go on."""
+        if any("tool_calls" in message for message in messages) and not self.renders_calls:
+            messages = [self._with_calls_as_text(message) for message in messages]
+        return self._render(messages, tools, is_finished)
+
+    def _render(self, messages: Messages, tools: ToolSchemas | None, is_finished: bool = False) -> str:
+        try:
+            return self.tokenizer.render(messages, tools, is_finished)
+        except Exception as error:  # a template may raise anything
+            roles = ", ".join(message["role"] for message in messages)
+            raise TemplateError(f"The chat template refuses a dialogue of {roles:.200}: {error!s:.200}") from error
+
+    def _with_calls_as_text(self, message: dict[str, Any]) -> dict[str, Any]:
+        calls = [call.get("function", call) for call in message.get("tool_calls", [])]
+        text = "".join(f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call>" for call in calls)
+        if calls and self.call_format is GRANITE:
+            text = "<|tool_call|>" + json.dumps(calls, ensure_ascii=False)
+        return {key: value for key, value in message.items() if key != "tool_calls"} | {
+            "content": message["content"] + text
+        }
+
+    def as_plain_text(self, text: str) -> str:
+        """So that a tool's result which holds "<|im_end|>" does not end its message."""
+        text = re.sub(f"[{BREAK}{MARK}]", "\ufffd", text)
+        return self.special_text.sub(lambda token: token[0][0] + BREAK + token[0][1:], text)
+
+    # Text <-> ids
+
+    def encode(self, text: str, is_start: bool) -> list[int]:
+        ids: list[int] = []
+        for part in text.split(BREAK):
+            if is_start and not ids:
+                ids += self.tokenizer.encode(part)
+            else:
+                ids += self._encode_continuation(part)
+        return ids
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        """Some tokenizers put a space before the start of a text, so it is encoded after a special token."""
+        ids: list[int] = self.inner.encode((self.inner.eos_token or "") + text, add_special_tokens=False)
+        if ids[:1] == [self.inner.eos_token_id]:
+            return ids[1:]
+        return list(self.inner.encode(text, add_special_tokens=False))
+
+    def decode(self, ids: list[int]) -> str:
+        """With its special tokens."""
+        return str(self.inner.decode(ids, clean_up_tokenization_spaces=False))
+
+    # What the template can show
+
+    def check_shows(self, messages: Messages, tools: ToolSchemas | None) -> None:
+        """Raises TemplateError if the model would not see the tools, or the messages of some role."""
+        if tools:
+            self.check_tools()
+        for place, message in enumerate(messages):
+            if message["role"] not in self.shown_roles:
+                marked = [*messages[:place], message | {"content": f"probe{MARK}"}, *messages[place + 1 :]]
+                if MARK not in self.render(marked, tools):
+                    raise TemplateError(
+                        f"The chat template does not show '{message['role']}' messages. {TEMPLATE_ADVICE}"
+                    )
+                self.shown_roles.add(message["role"])
+
+    def check_tools(self) -> None:
+        if self._tools_problem:
+            raise TemplateError(f"The chat template does not {self._tools_problem}. {TEMPLATE_ADVICE}")
+
+    @functools.cached_property
+    def _tools_problem(self) -> str | None:
+        if "probe description" not in self._probe(_PROBE_DIALOGUE[:1]):
+            return "show tools to the model"
+        if "probe result" not in self._probe(_PROBE_DIALOGUE):
+            return "show tools' results to the model"
+        if self.renders_calls and not self._format_of_rendered_call():
+            return f"write a tool call in a known format: it gives {shown(self._rendered_call())}"
+        return None
+
+    @functools.cached_property
+    def renders_calls(self) -> bool:
+        """Granite 3's does not: it expects them in the content."""
+        return "probe value" in self._probe(_PROBE_DIALOGUE)
+
+    @functools.cached_property
+    def call_format(self) -> CallFormat:
+        if found := self._format_of_rendered_call():
+            return found
+        return GRANITE if "<|tool_call|>" in self.inner.get_added_vocab() else HERMES
+
+    @functools.cached_property
+    def error_role(self) -> str:
+        """Of the message that says a call was malformed. Some templates refuse a result that follows no call."""
+        question, _, result = _PROBE_DIALOGUE
+        dialogue = [question, {"role": "assistant", "content": "text"}, {"role": "tool", "content": result["content"]}]
+        return "tool" if result["content"] in self._probe(dialogue) else "user"
+
+    def _format_of_rendered_call(self) -> CallFormat | None:
+        text = self._rendered_call()
+        for call_format in CALL_FORMATS:
+            if call_format.parse(text, _PROBE_TOOLS, starts_in_thinking=False).calls == [_PROBE_CALL]:
+                return call_format
+        return None
+
+    def _rendered_call(self) -> str:
+        """As the model would write it: from the end of the prompt to the end of the turn."""
+        question = _PROBE_DIALOGUE[0]
+        with_text = self._probe([question, {"role": "assistant", "content": MARK}], is_finished=True)
+        before, _, end_of_turn = with_text.partition(MARK)
+        with_call = self._probe(_PROBE_DIALOGUE[:2], is_finished=True)
+        return with_call[common_prefix_length(before, with_call) :].removesuffix(end_of_turn).removesuffix("<|eom_id|>")
+
+    def _probe(self, messages: Messages, is_finished: bool = False) -> str:
+        try:
+            return self._render(messages, _PROBE_TOOLS, is_finished)
+        except TemplateError:
+            return ""
+
+
+def common_prefix_length(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (these are no paths)

@@ -1,0 +1,324 @@
+"""A rank's worker processes for episodes. It holds each episode to its time limit, and outlives any worker.
+
+All state belongs to the thread that calls `events`. Other threads reach it through the inbox.
+"""
+
+import itertools
+import logging
+import queue
+import threading
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from grpo.episodes.episode_setup import EpisodeSetup
+from grpo.episodes.protocol import (
+    AgentEvent,
+    CancelEpisode,
+    Ending,
+    EnvironmentsScored,
+    EpisodeClosed,
+    EpisodeFinished,
+    LoopBlocked,
+    ReleaseEnvironment,
+    ScoreEnvironments,
+    StartEpisode,
+    TurnAbandoned,
+    TurnAnswer,
+    TurnRequest,
+)
+from grpo.rewards.functions import RewardRequest
+from grpo.rewards.serve import CallFailure, CallResult
+from grpo.workers.process_handle import WorkerDiedError
+from megatron_bridge.errors import UserError
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.1
+CLOSE_SECONDS = (5.0, 60.0)  # that close() may take: --episode-timeout, within these bounds
+REWARD_GRACE_SECONDS = 2  # a reward is cut off in its process, unless that is blocked
+
+
+class _Letter(NamedTuple):
+    sender: "_Worker | None"  # None for a thread of this rank
+    message: Any
+    arrived: float
+
+
+class _WorkerLost(NamedTuple):
+    ending: Ending
+    why: str
+
+
+class _RewardCall(NamedTuple):
+    spec: str
+    request: RewardRequest
+    result: Future[CallResult]
+
+
+class _Worker:
+    """A process, and the thread that puts its messages into the inbox."""
+
+    def __init__(self, setup: EpisodeSetup, inbox: queue.SimpleQueue[_Letter]) -> None:
+        self.process = setup.start_worker()
+        self.inbox = inbox
+        self.episodes: set[int] = set()
+        self.reward_calls: dict[int, tuple[Future[CallResult], float]] = {}  # each with its deadline
+        self.is_loaded = False
+        self.is_retired = False  # a call hangs in it, so it takes no new episode, and is ended after its last
+        self.blocked_by: int | None = None
+        self.is_to_end = threading.Event()
+        self.thread = threading.Thread(target=self._read, name="episodes", daemon=True)
+        self.thread.start()
+
+    def _read(self) -> None:
+        try:
+            self.process.wait_until_loaded(self.is_to_end.is_set)
+            self.is_loaded = True
+            while not self.is_to_end.is_set():
+                if message := self.process.receive(POLL_SECONDS):
+                    self._post(message)
+        except WorkerDiedError:
+            self._post(_WorkerLost("crash", f"Its worker process died, with status {self.process.end()}."))
+        except UserError as error:  # it loaded at the launch, so its file has changed since
+            self._post(_WorkerLost("error", str(error)))
+        finally:
+            self.process.end()
+
+    def _post(self, message: object) -> None:
+        self.inbox.put(_Letter(self, message, time.monotonic()))
+
+
+@dataclass(kw_only=True)
+class _OpenEpisode:
+    worker: _Worker
+    stage: Literal["playing", "being scored", "closing"] = "playing"
+    turns_in_engine: int = 0
+    seconds_left: float
+    charged_until: float
+
+
+class AgentPool:
+    def __init__(self, setup: EpisodeSetup, workers: int) -> None:
+        self.setup = setup
+        self.worker_count = workers
+        self.inbox = queue.SimpleQueue[_Letter]()
+        self.workers = [_Worker(setup, self.inbox) for _ in range(workers)]
+        self.ending_workers: list[_Worker] = []
+        self.numbers = itertools.count()
+        self.episodes: dict[int, _OpenEpisode] = {}
+        self.lost_while_scored: set[int] = set()  # their rewards may still call, and must be answered
+        self.latest_group: tuple[int, _Worker] | None = None
+        self.outgoing: list[AgentEvent] = []
+        self.clocks_checked = 0.0
+        self.warnings: set[str] = set()
+
+    @property
+    def open_episodes(self) -> int:
+        return len(self.episodes) + len(self.lost_while_scored)
+
+    def start(self, row: dict[str, Any], group: int) -> int:
+        number = next(self.numbers)
+        worker = self._worker_for(group)
+        worker.episodes.add(number)
+        timeout = self.setup.settings.episode_timeout
+        self.episodes[number] = _OpenEpisode(worker=worker, seconds_left=timeout, charged_until=time.monotonic())
+        worker.process.send(StartEpisode(number, row))
+        return number
+
+    def _worker_for(self, group: int) -> _Worker:
+        """A group stays in one process, so that a row which crashes it takes few other rows with it."""
+        usable = [worker for worker in self.workers if not worker.is_retired]
+        while len(usable) < self.worker_count:
+            usable.append(_Worker(self.setup, self.inbox))
+            self.workers.append(usable[-1])
+        if not self.latest_group or self.latest_group[0] != group or self.latest_group[1] not in usable:
+            self.latest_group = (group, min(usable, key=lambda worker: len(worker.episodes)))
+        return self.latest_group[1]
+
+    def answer(self, answer: TurnAnswer) -> None:
+        if episode := self.episodes.get(answer.episode):
+            self._charge(answer.episode, time.monotonic())
+            episode.turns_in_engine -= 1
+            episode.worker.process.send(answer)
+
+    def cancel_all(self) -> None:
+        self.lost_while_scored.clear()
+        for number in self.episodes:
+            self._cancel(number)
+
+    def close(self) -> None:
+        self.cancel_all()
+        while self.episodes:
+            self.events(POLL_SECONDS)
+        for worker in list(self.workers):
+            self._end(worker)
+        for worker in self.ending_workers:
+            worker.thread.join()
+
+    # From any thread
+
+    def score(self, spec: str, request: RewardRequest) -> Future[CallResult]:
+        call = _RewardCall(spec, request, Future())
+        self.inbox.put(_Letter(None, call, time.monotonic()))
+        return call.result
+
+    def release(self, episodes: list[int]) -> None:
+        for number in episodes:
+            self.inbox.put(_Letter(None, ReleaseEnvironment(number), time.monotonic()))
+
+    # The inbox
+
+    def events(self, wait_seconds: float) -> list[AgentEvent]:
+        try:
+            self._receive(self.inbox.get(timeout=wait_seconds))
+            for _ in range(self.inbox.qsize()):
+                self._receive(self.inbox.get())
+        except queue.Empty:
+            pass
+        if time.monotonic() > self.clocks_checked + POLL_SECONDS:
+            self._check_clocks()
+        events = self.outgoing
+        self.outgoing = []
+        return events
+
+    def _receive(self, letter: _Letter) -> None:
+        worker, message, arrived = letter
+        if isinstance(message, _RewardCall):
+            self._start_reward_call(message)
+        elif isinstance(message, _WorkerLost) and worker in self.workers:
+            self._lose(worker, message)
+        elif isinstance(message, EnvironmentsScored) and worker and message.call in worker.reward_calls:
+            self._finish_reward_call(worker, message.call, message.result)
+        elif isinstance(message, LoopBlocked) and worker:
+            worker.blocked_by = message.episode
+            if message.episode is not None:
+                advice = "Await it, or move it to a plain function, which gets a thread."
+                self._warn_once("Async code blocks the other episodes of its process.", f"{advice}\n{message.where}")
+        elif isinstance(message, ReleaseEnvironment) and message.episode in self.lost_while_scored:
+            self.lost_while_scored.remove(message.episode)
+        elif getattr(message, "episode", None) in self.episodes:
+            self._charge(message.episode, arrived)
+            self._receive_for_episode(message)
+
+    def _receive_for_episode(self, message: AgentEvent | EpisodeClosed | ReleaseEnvironment) -> None:
+        episode = self.episodes[message.episode]
+        if isinstance(message, EpisodeClosed):
+            if message.error:
+                self._warn_once("An environment's close() failed.", message.error)
+            self._forget(message.episode)
+        elif isinstance(message, ReleaseEnvironment):
+            if episode.stage == "being scored":
+                episode.worker.process.send(message)
+                self._begin_closing(episode)
+        elif episode.stage == "playing":
+            self.outgoing.append(message)
+            if isinstance(message, TurnRequest):
+                episode.turns_in_engine += 1
+            elif isinstance(message, TurnAbandoned):
+                pass  # the rank answers that request all the same
+            elif self.setup.environment_rewards:
+                episode.stage = "being scored"
+            else:
+                self._begin_closing(episode)
+
+    def _start_reward_call(self, call: _RewardCall) -> None:
+        assert self.setup.rewards
+        if not all(number in self.episodes for number in call.request.episodes):
+            call.result.set_result(CallFailure("The environment was lost with its worker process."))
+            return
+        worker = self.episodes[call.request.episodes[0]].worker
+        number = next(self.numbers)
+        deadline = time.monotonic() + self.setup.rewards.settings.reward_timeout + REWARD_GRACE_SECONDS
+        worker.reward_calls[number] = (call.result, deadline)
+        worker.process.send(ScoreEnvironments(number, call.spec, call.request))
+
+    def _finish_reward_call(self, worker: _Worker, number: int, result: CallResult) -> None:
+        future, _ = worker.reward_calls.pop(number)
+        if isinstance(result, CallFailure) and result.is_overrun:
+            worker.is_retired = True
+        if not future.cancelled():
+            future.set_result(result)
+
+    # Time limits
+
+    def _charge(self, number: int, until: float) -> None:
+        """Only for the time that the episode has spent in its own code."""
+        episode = self.episodes[number]
+        worker = episode.worker
+        is_held_up = not worker.is_loaded or worker.blocked_by not in (None, number)
+        if until > episode.charged_until:
+            if not is_held_up and not episode.turns_in_engine and episode.stage != "being scored":
+                episode.seconds_left -= until - episode.charged_until
+            episode.charged_until = until
+
+    def _check_clocks(self) -> None:
+        now = time.monotonic()
+        self.clocks_checked = now
+        for number, episode in list(self.episodes.items()):
+            if number in self.episodes:
+                self._charge(number, now)
+                if episode.seconds_left < 0:
+                    self._time_out(number)
+        for worker in list(self.workers):
+            for number, (_, deadline) in list(worker.reward_calls.items()):
+                if now > deadline and self.setup.rewards:
+                    overrun = CallFailure.overrun(self.setup.rewards.settings.reward_timeout)
+                    self._finish_reward_call(worker, number, overrun)
+            if worker.blocked_by is not None and worker.blocked_by not in worker.episodes:
+                self._lose(worker, _WorkerLost("crash", "Code of an episode that had ended blocked its process."))
+
+    def _time_out(self, number: int) -> None:
+        episode = self.episodes[number]
+        episode.worker.is_retired = True
+        if episode.stage == "playing":
+            why = f"It spent more than {self.setup.settings.episode_timeout:g} s in its own code (--episode-timeout)."
+            self.outgoing.append(EpisodeFinished(number, "timeout", why))
+            self._cancel(number)
+        else:
+            self._warn_once("An episode took too long to close.", "Its worker process is replaced.")
+            self._forget(number)
+
+    def _cancel(self, number: int) -> None:
+        episode = self.episodes[number]
+        if episode.stage != "closing":
+            episode.worker.process.send(CancelEpisode(number))
+            self._begin_closing(episode)
+
+    def _begin_closing(self, episode: _OpenEpisode) -> None:
+        shortest, longest = CLOSE_SECONDS
+        episode.stage = "closing"
+        episode.turns_in_engine = 0
+        episode.seconds_left = min(max(self.setup.settings.episode_timeout, shortest), longest)
+        episode.charged_until = time.monotonic()
+
+    # Endings
+
+    def _forget(self, number: int) -> None:
+        worker = self.episodes.pop(number).worker
+        worker.episodes.remove(number)
+        if worker.is_retired and not worker.episodes:
+            self._end(worker)
+
+    def _lose(self, worker: _Worker, lost: _WorkerLost) -> None:
+        for number in sorted(worker.episodes):
+            stage = self.episodes.pop(number).stage
+            if stage == "playing":
+                self.outgoing.append(EpisodeFinished(number, lost.ending, lost.why))
+            elif stage == "being scored":
+                self.lost_while_scored.add(number)
+        worker.episodes.clear()
+        self._end(worker)
+
+    def _end(self, worker: _Worker) -> None:
+        for number in list(worker.reward_calls):
+            self._finish_reward_call(worker, number, CallFailure("Its worker process has ended."))
+        worker.is_to_end.set()
+        self.workers.remove(worker)
+        self.ending_workers = [*(other for other in self.ending_workers if other.thread.is_alive()), worker]
+
+    def _warn_once(self, problem: str, detail: str) -> None:
+        if problem not in self.warnings:
+            self.warnings.add(problem)
+            log.warning("%s %s", problem, detail)

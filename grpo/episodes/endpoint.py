@@ -1,0 +1,151 @@
+"""`chat.base_url`: OpenAI's chat completions API on loopback. This runs in a worker process.
+
+One server has all of a process's episodes. Each has a secret path, which is forgotten when the episode ends. The
+server has a thread of its own, so that an agent may call it with a blocking client.
+"""
+
+import asyncio
+import json
+import secrets
+import socket
+import threading
+import time
+from typing import Any, Literal
+
+from aiohttp import web
+from pydantic import BaseModel, PositiveInt, ValidationError
+
+from grpo.episodes.chat import Chat
+from grpo.episodes.protocol import Reply
+from grpo.types import LimitReachedError
+
+LARGEST_REQUEST = 1 << 30  # bytes; a dialogue that is too long ends its episode on the limit of tokens
+MOST_WAITING_CONNECTIONS = 4096
+
+
+class CompletionRequest(BaseModel):
+    """Other fields are ignored. Temperature and the like are the run's, since the trainer must use the same."""
+
+    model: str = "policy"
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    stop: str | list[str] | None = None
+    stream: bool | None = False
+    stream_options: dict[str, Any] | None = None
+    # Any other value of these would have to constrain the sampling, or asks for what a reply does not have.
+    n: Literal[1] | None = None
+    tool_choice: Literal["auto", "none"] | None = None
+    response_format: dict[Literal["type"], Literal["text"]] | None = None
+    logprobs: Literal[False] | None = None
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return tuple(filter(None, stops))
+
+
+class Endpoint:
+    def __init__(self) -> None:
+        self.chats: dict[str, Chat] = {}
+        self.secrets: dict[Chat, str] = {}
+        listener = socket.create_server(("127.0.0.1", 0), backlog=MOST_WAITING_CONNECTIONS)
+        self.port = listener.getsockname()[1]
+        threading.Thread(target=asyncio.run, args=(self._serve(listener),), name="endpoint", daemon=True).start()
+
+    def open(self, chat: Chat) -> str:
+        secret = self.secrets.setdefault(chat, secrets.token_urlsafe(24))
+        self.chats[secret] = chat
+        return f"http://127.0.0.1:{self.port}/{secret}/v1"
+
+    def forget(self, chat: Chat) -> None:
+        self.chats.pop(self.secrets.pop(chat, ""), None)
+
+    async def _serve(self, listener: socket.socket) -> None:
+        application = web.Application(client_max_size=LARGEST_REQUEST)
+        application.router.add_post("/{secret}/v1/chat/completions", self._complete)
+        application.router.add_get("/{secret}/v1/models", self._list_models)
+        # When a client hangs up, its turn is taken out of the engine.
+        runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=MOST_WAITING_CONNECTIONS).start()
+        await asyncio.Event().wait()
+
+    async def _list_models(self, request: web.Request) -> web.Response:
+        if request.match_info["secret"] not in self.chats:
+            return _no_such_episode()
+        model = {"id": "policy", "object": "model", "created": 0, "owned_by": "megatron-grpo"}
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def _complete(self, request: web.Request) -> web.Response:
+        response = await self._response_to(request)
+        response.force_close()  # agents seldom close their clients, and each would keep a socket at both ends
+        return response
+
+    async def _response_to(self, request: web.Request) -> web.Response:
+        chat = self.chats.get(request.match_info["secret"])
+        if chat is None or chat.has_ended:
+            return _no_such_episode()
+        try:
+            asked = CompletionRequest.model_validate_json(await request.read())
+            tools = None if asked.tool_choice == "none" else asked.tools
+            max_tokens = asked.max_completion_tokens or asked.max_tokens
+            reply = await chat.reply_to(asked.messages, tools, max_tokens, asked.stops)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = first["loc"][0] if first["loc"] else "The request"
+            return _error(400, f"{name} is not supported as it is given: {first['msg']}.", "invalid_request")
+        except LimitReachedError as error:
+            return _error(400, str(error), "context_length_exceeded")
+        except (ValueError, RuntimeError) as error:
+            return _error(400, str(error), "invalid_request")
+        completion = _completion_of(reply, asked.model)
+        if asked.stream:
+            return _as_stream(completion, includes_usage=bool((asked.stream_options or {}).get("include_usage")))
+        return web.json_response(completion)
+
+
+def _completion_of(reply: Reply, model: str) -> dict[str, Any]:
+    message = {"role": "assistant", "content": reply["content"]}
+    for call in reply.get("tool_calls", []):
+        function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+        message.setdefault("tool_calls", []).append(call | {"function": function})
+    finish_reason = "tool_calls" if "tool_calls" in message else reply.finish_reason
+    return {
+        "id": f"chatcmpl-{secrets.token_hex(12)}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": [{"index": 0, "message": message, "finish_reason": finish_reason}],
+        "usage": {
+            "prompt_tokens": reply.prompt_tokens,
+            "completion_tokens": reply.completion_tokens,
+            "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+        },
+    }
+
+
+def _as_stream(completion: dict[str, Any], includes_usage: bool) -> web.Response:
+    """Server-sent events. They all come once the turn is finished."""
+    (choice,) = completion["choices"]
+    for index, call in enumerate(choice["message"].get("tool_calls", [])):
+        call["index"] = index
+    chunk = completion | {"object": "chat.completion.chunk", "usage": None}
+    chunks = [
+        chunk | {"choices": [{"index": 0, "delta": choice["message"], "finish_reason": None}]},
+        chunk | {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
+    ]
+    if includes_usage:
+        chunks.append(chunk | {"choices": [], "usage": completion["usage"]})
+    events = "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"])
+    return web.Response(text=events, content_type="text/event-stream")
+
+
+def _no_such_episode() -> web.Response:
+    return _error(404, "No episode has this address. An address ends with its episode.", "not_found")
+
+
+def _error(status: int, message: str, code: str) -> web.Response:
+    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
+    return web.json_response({"error": error}, status=status)

@@ -1,0 +1,114 @@
+"""What a rank and an agent tell each other. An episode is known by a number that the rank gives it.
+
+rank                     agent
+StartEpisode      ->
+                  <-     TurnRequest       } as often as
+TurnAnswer        ->                       } the agent likes
+                  <-     EpisodeFinished
+                  <-     EpisodeClosed     once its environment is closed
+"""
+
+from typing import Any, Literal, NamedTuple
+
+from grpo.data.messages import Messages, ToolSchemas
+from grpo.rewards.functions import Outcome, RewardRequest
+from grpo.rewards.serve import CallResult
+
+# An episode that ends in one of the first three ways is scored and trained on.
+Ending = Literal["done", "max_turns", "max_tokens", "timeout", "crash", "error", "prompt_too_long"]
+SCORED_ENDINGS = ("done", "max_turns", "max_tokens")
+NO_OUTCOME = Outcome({}, {})
+
+
+class Reply(dict[str, Any]):
+    """An assistant message. What a chat template must not see is in attributes."""
+
+    finish_reason = "stop"  # or "length"
+    call_error: str | None = None  # why a tool call in it is malformed
+    error_role = "tool"  # of a message that tells the model so
+    prompt_tokens = 0
+    completion_tokens = 0
+
+
+class Refusal(NamedTuple):
+    """In the place of a reply."""
+
+    ending: Ending  # of the episode, unless the agent does something about it
+    why: str
+
+
+# From the rank
+
+
+class StartEpisode(NamedTuple):
+    episode: int
+    row: dict[str, Any]
+
+
+class TurnAnswer(NamedTuple):
+    episode: int
+    request: int
+    answer: Reply | Refusal
+
+
+class CancelEpisode(NamedTuple):
+    episode: int
+
+
+class ScoreEnvironments(NamedTuple):
+    call: int
+    spec: str
+    request: RewardRequest
+
+
+class ReleaseEnvironment(NamedTuple):
+    """The rewards that look at it are done."""
+
+    episode: int
+
+
+# From the agent
+
+
+class TurnRequest(NamedTuple):
+    episode: int
+    request: int  # tells it from the episode's others, which may be under way too
+    messages: Messages | None  # None for the row's prompt, to which the reply is plain text
+    tools: ToolSchemas | None = None
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+
+
+class TurnAbandoned(NamedTuple):
+    """The agent no longer waits for the reply."""
+
+    episode: int
+    request: int
+
+
+class EpisodeFinished(NamedTuple):
+    episode: int
+    ending: Ending = "done"
+    why: str = ""  # if it has failed
+    outcome: Outcome = NO_OUTCOME  # its own reward
+    tool_errors: int = 0  # calls that were well formed, and failed
+
+
+class EpisodeClosed(NamedTuple):
+    episode: int
+    error: str = ""
+
+
+class EnvironmentsScored(NamedTuple):
+    call: int
+    result: CallResult
+
+
+class LoopBlocked(NamedTuple):
+    """An episode's async code holds up the others of its process. With no episode, it no longer does."""
+
+    episode: int | None
+    where: str = ""
+
+
+AgentEvent = TurnRequest | TurnAbandoned | EpisodeFinished

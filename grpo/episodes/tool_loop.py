@@ -1,0 +1,79 @@
+"""The agent behind --tools and --env: it runs the model's calls, until a reply has none. As TRL does."""
+
+import asyncio
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from grpo.data.messages import Messages, ToolSchemas
+from grpo.episodes.chat import Chat
+from grpo.episodes.own_thread import OwnThread
+from grpo.episodes.program import Program, tool_methods
+from grpo.types import LimitReachedError
+
+
+class ToolLoop:
+    """Of one episode."""
+
+    def __init__(self, program: Program, schemas: ToolSchemas, thread: OwnThread) -> None:
+        self.make_environment = program.make_environment
+        self.schemas = schemas
+        self.thread = thread
+        self.functions: list[Callable[..., Any]] = list(program.tools)
+        self.environment: Any = None
+        self.tool_errors = 0
+
+    async def play(self, row: dict[str, Any], chat: Chat) -> Any:
+        messages = [dict(message) for message in row["prompt"]]
+        if self.make_environment:
+            self.environment = await self.thread.call(self.make_environment)
+            self.functions += [getattr(self.environment, name) for name in tool_methods(type(self.environment))]
+            await self._reset(row, messages)
+        with contextlib.suppress(LimitReachedError):  # the episode is then scored as it stands
+            await self._converse(messages, chat)
+        if hasattr(self.environment, "get_reward"):
+            return await self.thread.call(self.environment.get_reward)
+        return None
+
+    async def _reset(self, row: dict[str, Any], messages: Messages) -> None:
+        if not hasattr(self.environment, "reset"):
+            return
+        parameters = inspect.signature(self.environment.reset).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            row = {name: value for name, value in row.items() if name in parameters}
+        observation = await self.thread.call(self.environment.reset, **row)
+        if observation is None:
+            return
+        if not isinstance(observation, str):
+            raise TypeError(f"reset() must return text or None, not {observation!r:.80}")
+        of_user = [message for message in messages if message["role"] == "user"]
+        if of_user:
+            of_user[-1]["content"] += observation
+        else:
+            messages.append({"role": "user", "content": observation})
+
+    async def _converse(self, messages: Messages, chat: Chat) -> None:
+        while True:
+            reply = await chat(messages, self.schemas)
+            messages.append(reply)
+            if reply.call_error:
+                messages.append({"role": reply.error_role, "content": str({"error": reply.call_error})})
+            elif "tool_calls" in reply:
+                messages += await asyncio.gather(*map(self._result_of, reply["tool_calls"]))
+            else:
+                return
+
+    async def _result_of(self, call: dict[str, Any]) -> dict[str, Any]:
+        name = call["function"]["name"]
+        names = [schema["function"]["name"] for schema in self.schemas]
+        try:
+            if name not in names:
+                raise ValueError(f"There is no tool '{name}'. The tools are: {', '.join(names)}.")
+            arguments = copy.deepcopy(call["function"]["arguments"])  # a tool may change them
+            content = str(await self.thread.call(self.functions[names.index(name)], **arguments))
+        except (Exception, SystemExit) as error:
+            self.tool_errors += 1
+            content = str({"error": str(error) or type(error).__name__})
+        return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": content}

@@ -1,0 +1,82 @@
+"""--sft: demonstrations in the place of sampled episodes. From there on, the training path is the same."""
+
+import itertools
+
+from grpo.config.parts import Config
+from grpo.data.loader import DataLoader, PromptSet
+from grpo.data.prompts import Prompt
+from grpo.rollout.generator import GenerationReport
+from grpo.types import EpisodeCounts, Rollout
+from megatron_bridge.model import Model
+from megatron_bridge.packing.sequence import Sequence
+
+
+class DemonstrationGenerator:
+    """Every method is collective."""
+
+    def __init__(self, config: Config, loader: DataLoader, held_out: list[PromptSet], model: Model) -> None:
+        self.prompts_per_step = config.generation.prompts_per_step
+        self.loader = loader
+        self.model = model
+        self.world = model.world
+        self.report = GenerationReport()
+        self.held_out = {prompts.name: prompts.all_with_a_warning() for prompts in held_out}
+
+    @property
+    def data_position(self) -> int:
+        return self.loader.position
+
+    def generate(self, step: int) -> list[Rollout]:
+        prompts, dropped = self.loader.draw(self.prompts_per_step)
+        self.report = GenerationReport(metrics={"data/dropped_prompts": dropped, "data/epochs": self.loader.epochs})
+        rollouts = []
+        for group in range(self.world.rank, len(prompts), self.world.size):
+            rollouts += self._rollouts_of(prompts[group], group)
+        return rollouts
+
+    def _rollouts_of(self, prompt: Prompt, group: int) -> list[Rollout]:
+        demonstration = prompt.row.demonstration or []
+        replies = [message for message in demonstration if message["role"] == "assistant"]
+        counts = EpisodeCounts(
+            turns=len(replies), tool_calls=sum(len(reply.get("tool_calls", [])) for reply in replies)
+        )
+        decode = self.loader.prompts.tokenizer.inner.decode
+        rollouts = []
+        for number, (ids, loss_mask) in enumerate(prompt.demonstration):
+            first = int(loss_mask.argmax())
+            rollout = Rollout(
+                group=group,
+                sample=0,
+                piece=number,
+                prompt_ids=ids[:first],
+                completion_ids=ids[first:],
+                loss_mask=loss_mask[first:],
+                reward=1.0,
+                counts=counts,
+                prompt=decode(ids[:first].tolist()),
+                completion=decode(ids[first:].tolist()),
+                row=prompt.row_number,
+            )
+            rollouts.append(rollout)
+        return rollouts
+
+    def evaluate(self) -> tuple[list[Rollout], dict[str, float]]:
+        """The mean cross-entropy of the held-out replies. Nothing is sampled, so there are no rollouts."""
+        sums = {name: self._loss_and_tokens(prompts) for name, prompts in self.held_out.items()}
+        losses, tokens = zip(*sums.values(), strict=True)
+        metrics = {"eval/loss": sum(losses) / sum(tokens)}
+        if len(sums) > 1:
+            metrics |= {f"eval/set/{name}/loss": loss / count for name, (loss, count) in sums.items()}
+        return [], metrics
+
+    def _loss_and_tokens(self, prompts: list[Prompt]) -> tuple[float, int]:
+        loss = 0.0
+        tokens = 0
+        for of_batch in itertools.batched(prompts, self.prompts_per_step):
+            pieces = itertools.chain.from_iterable(prompt.demonstration for prompt in of_batch)
+            sequences = [Sequence(token_ids=ids, loss_mask=loss_mask) for ids, loss_mask in pieces]
+            logprobs = self.model.logprobs(self.model.packer.batch_of(sequences))
+            tokens += sum(int(sequence.loss_mask.sum()) for sequence in sequences)
+            if self.model.speaks_for_replica:
+                loss -= sum(float(values.sum()) for values in logprobs)
+        return sum(self.world.all_gather(loss)), tokens

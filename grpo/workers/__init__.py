@@ -1,0 +1,1 @@
+"""The processes in which users' code runs: rewards, tools, environments and agents."""

@@ -1,0 +1,43 @@
+"""What every worker process does as it starts, and how it reports users' errors."""
+
+import inspect
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+
+OUR_FRAMES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    *(os.path.join(os.path.dirname(inspect.__file__), name) for name in ("importlib", "asyncio", "concurrent")),
+    "<frozen",
+)
+
+
+def connect_to_rank(before_ending: Sequence[Callable[[], None]] = ()) -> Connection:
+    """The process will end with its rank, and so will all that it has started. `before_ending` may still grow."""
+    threading.Thread(target=_end_with, args=(os.getppid(), before_ending), daemon=True).start()
+    descriptor = int(sys.argv.pop(1))
+    os.set_inheritable(descriptor, False)
+    sys.path.append(os.getcwd())  # last, so that a file there hides no library
+    return Connection(descriptor)
+
+
+def users_traceback(error: BaseException) -> str:
+    """Without our own frames."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(OUR_FRAMES)]
+    return "".join(report.format()).rstrip()
+
+
+def _end_with(parent: int, before_ending: Sequence[Callable[[], None]]) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    try:
+        for callback in before_ending:
+            callback()
+    finally:
+        os.killpg(0, signal.SIGKILL)
