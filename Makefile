@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup setup-emulated demo demo-tools lint lint-scripts format test test-emulated test-slow test-gpu gpu-report
+.PHONY: setup setup-emulated setup-trl demo demo-tools lint lint-scripts format test test-emulated test-slow test-gpu gpu-report
 .PHONY: bench check-gpu-install
 
 setup:
@@ -10,6 +10,10 @@ setup:
 
 setup-emulated: setup
 	@scripts/setup_emulated.sh
+
+# For the benchmark, and for its chat templates. Its own dependencies are among the pins already.
+setup-trl: setup
+	$(BIN)/uv pip install --quiet --python .venv --no-deps --require-hashes -r requirements/bench.txt
 
 demo: setup
 	$(BIN)/python train.py --recipe demo
@@ -39,7 +43,7 @@ test: setup
 test-emulated: setup-emulated
 	$(BIN)/pytest -m "emulated and not slow"
 
-test-slow: setup-emulated
+test-slow: setup-emulated setup-trl
 	$(BIN)/pytest -m slow
 
 # PYTHON=python runs these in an environment of your own, such as the Docker image's.
@@ -49,9 +53,7 @@ test-gpu: $(if $(PYTHON),,setup)
 gpu-report: $(if $(PYTHON),,setup)
 	$(or $(PYTHON),$(BIN)/python) -m scripts.gpu_report $(ARGS)
 
-# TRL is installed for this alone. Its own dependencies are among the pins already.
-bench: setup
-	$(BIN)/uv pip install --quiet --python .venv --no-deps --require-hashes -r requirements/bench.txt
+bench: setup-trl
 	$(BIN)/python scripts/bench_trl.py $(or $(ARGS),demo)
 
 # Needs a CUDA toolkit but no GPU, and compiles for half an hour or more.

@@ -4,6 +4,7 @@ from collections import namedtuple
 import hypothesis
 import pytest
 
+import chats
 import runs
 import tiny
 
@@ -22,6 +23,11 @@ def models(tmp_path_factory):
         return tiny.write(tmp_path_factory.mktemp(family), family, **changes)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return chats.write_model(tmp_path_factory.mktemp("chat"))
 
 
 @pytest.fixture(scope="session")

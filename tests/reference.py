@@ -97,7 +97,8 @@ def force_routes(model, record, routes):
         def forced(router, inputs, outputs):
             logits = inputs[0].reshape(-1, router.weight.shape[1]) @ router.weight.T
             experts = logits.topk(routes.shape[2]).indices
-            experts[start : start + len(routes)] = torch.tensor(routes[:, layer])
+            stored = torch.tensor(routes[:, layer])  # -1 where the engine had the token in its cache
+            experts[start : start + len(routes)] = torch.where(stored < 0, experts[start : start + len(routes)], stored)
             weights = logits.softmax(-1).gather(1, experts)
             if getattr(router, "norm_topk_prob", True):
                 weights = weights / weights.sum(-1, keepdim=True)

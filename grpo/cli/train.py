@@ -1,5 +1,6 @@
 """train.py and grpo-train."""
 
+import functools
 import logging
 from typing import Any, NoReturn
 
@@ -10,6 +11,7 @@ from grpo.cli.plan_command import add_plan_flags, answer_plan, check_plan_flags
 from grpo.config.schema import Settings
 from grpo.config.yaml_files import given_values
 from grpo.data.preview import preview
+from grpo.episodes.opening import opening_prompts
 from grpo.launch import check_without_starting, prepare_training, with_default_model
 from grpo.machine import Machine
 from grpo.task import Task
@@ -55,6 +57,13 @@ def _open_without_training(settings: Settings, previewed: int | None) -> None:
     if previewed is None:
         log.info("The model and the data are here. Set HF_HUB_OFFLINE=1, and HF_HOME as it is now, to run offline.")
     elif inputs and isinstance(task := inputs.rollouts_from, Task):
-        log.info("%s", "\n".join(preview(prompts, previewed) for prompts in (task.train, *task.held_out)))
+        log.info("%s", _preview_of(task, previewed, is_supervised=settings.data.sft))
     else:
         log.info("The rollouts can be replayed. They have no prompts to preview.")
+
+
+def _preview_of(task: Task, count: int, is_supervised: bool) -> str:
+    as_played = None
+    if (task.episodes.settings.env or task.episodes.settings.agent) and not is_supervised:
+        as_played = functools.partial(opening_prompts, task.episodes, task.tokenizer)
+    return "\n".join(preview(prompts, count, as_played) for prompts in (task.train, *task.held_out))

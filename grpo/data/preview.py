@@ -2,17 +2,21 @@
 
 import itertools
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from grpo.data.loader import PromptSet
+from grpo.data.prompts import Prompt
 
 
-def preview(prompts: PromptSet, count: int) -> str:
+def preview(prompts: PromptSet, count: int, as_played: Callable[[list[Prompt]], list[Prompt]] | None) -> str:
+    """`as_played` gives what an environment or an agent makes of prompts."""
     of_any_length = replace(prompts, max_tokens=sys.maxsize)
     lines = [f"{prompts.name}: {len(prompts.indices):,} rows of {prompts.rows.name}"]
-    for prompt in itertools.islice(filter(None, map(of_any_length.get, prompts.indices)), max(count, 0)):
+    first = list(itertools.islice(filter(None, map(of_any_length.get, prompts.indices)), max(count, 0)))
+    for prompt in as_played(first) if as_played else first:
         lines += [f"--- row {(prompt.row_number or 0) + 1}, {len(prompt.ids)} tokens ---", prompt.text]
         lines += [f"--- answer: {prompt.row.columns.get('answer')!r:.2000}"]
     lengths = np.array([len(prompt.ids) for prompt in filter(None, map(of_any_length.get, prompts.scanned))])
@@ -23,4 +27,6 @@ def preview(prompts: PromptSet, count: int) -> str:
         f"{(lengths > prompts.max_tokens).sum()} are over the limit of {prompts.max_tokens}, and would be dropped.",
         f"Columns for the reward: {', '.join(prompts.rows.missing_columns) or 'none'}",
     ]
+    if as_played:
+        lines.append("These lengths are the rows' own. What reset() or the agent adds counts against the limit too.")
     return "\n".join(lines) + "\n"

@@ -43,6 +43,11 @@ class Prompt:
     row_number: int | None = None  # in its data, counted from 0
     demonstration: Sequence[MaskedIds] = ()  # with --sft, the pieces to train on; `ids` are then the longest's
 
+    @property
+    def agents_row(self) -> dict[str, Any]:
+        """What an agent, or an environment's reset(), is given."""
+        return self.row.columns | {"prompt": self.messages}
+
 
 class Tokenizer:
     length_flag = "--max-prompt-tokens"  # which limits its prompts

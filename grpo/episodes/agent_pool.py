@@ -148,10 +148,13 @@ class AgentPool:
         for number in self.episodes:
             self._cancel(number)
 
-    def close(self) -> None:
+    def close_episodes(self) -> None:
         self.cancel_all()
         while self.episodes:
             self.events(POLL_SECONDS)
+
+    def close(self) -> None:
+        self.close_episodes()
         for worker in list(self.workers):
             self._end(worker)
         for worker in self.ending_workers:

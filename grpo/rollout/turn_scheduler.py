@@ -94,7 +94,7 @@ class TurnScheduler:
 
     def _start(self, batch: list[EpisodeToPlay]) -> None:
         for group, sample, prompt in batch:
-            number = self.agents.start(prompt.row.columns | {"prompt": prompt.messages}, group)
+            number = self.agents.start(prompt.agents_row, group)
             self.live[number] = LiveEpisode(group=group, sample=sample, dialogue=Dialogue(self.chat_format, prompt))
 
     def _wait_for_requests(self, seconds: float) -> None:

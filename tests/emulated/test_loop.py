@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import chats
 import runs
 import tiny
 from emulated import loop
@@ -67,3 +68,10 @@ def test_other_features_in_bfloat16(models, tmp_path, family, settings):
     if "kl_coef" in settings:
         first, second = runs.metrics(tmp_path, "train/kl")
         assert first < 1e-6 < second
+
+
+@LIBRARIES
+def test_three_slow_turns_at_rollout_tp_2(tmp_path, record_property):
+    source = chats.write_model(tmp_path / "model", end_ids=chats.END_IDS)
+    settings = dict(tp=2, rollout_tp=2, prompts_per_step=4, group_size=2, max_new_tokens=4)
+    record_property("worst", chats.check_three_turns(source, tmp_path, ranks=2, **settings))

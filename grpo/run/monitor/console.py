@@ -43,6 +43,7 @@ class Console(logging.Handler):
         self.bar = Progress(*columns, console=self.rich, transient=True, redirect_stdout=False, redirect_stderr=False)
         self.recent_seconds: deque[float] = deque(maxlen=20)  # that each of the latest steps took
         self.last_advance = time.monotonic()
+        self.shows_turns = False
         self.log_handlers: list[logging.Handler] = [self]
         if copies_to_stderr:
             self.log_handlers.append(logging.StreamHandler())
@@ -80,7 +81,8 @@ class Console(logging.Handler):
         name = f"step {step:{len(str(self.total))}}/{self.total}"
         if "time/step" in metrics:
             columns = COLUMNS if "train/reward" in metrics else (LOSS_COLUMN, *COLUMNS)
-            if metrics.get("train/turns", 1) != 1:
+            self.shows_turns |= metrics.get("train/turns", 1) != 1
+            if self.shows_turns:
                 columns += (TURNS_COLUMN,)
             values = "  ".join(f"{label} {metrics[key]:{spec}}" for label, key, spec in columns if key in metrics)
             self.rich.print(f"{name}  {values}  {metrics['time/step']:.1f} s{self.advance_bar(step)}")

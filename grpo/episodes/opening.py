@@ -1,0 +1,36 @@
+"""--preview with an environment or an agent: an episode is played until it first asks the model."""
+
+import contextlib
+from dataclasses import replace
+
+import numpy as np
+
+from grpo.data.chat_format import BREAK, ChatFormat
+from grpo.data.prompts import Prompt, Tokenizer
+from grpo.episodes.agent_pool import POLL_SECONDS, AgentPool
+from grpo.episodes.dialogue import Dialogue
+from grpo.episodes.episode_setup import EpisodeSetup
+from grpo.episodes.protocol import EpisodeFinished, TurnRequest
+from megatron_bridge.errors import UserError
+
+
+def opening_prompts(setup: EpisodeSetup, tokenizer: Tokenizer, prompts: list[Prompt]) -> list[Prompt]:
+    """Each as the model gets it in the first turn: with the text from reset(), or as the agent has put it."""
+    chat_format = ChatFormat(tokenizer)
+    opened = []
+    with contextlib.closing(AgentPool(setup, workers=1)) as pool:
+        for prompt in prompts:
+            context = Dialogue(chat_format, prompt).context_for(_first_request(pool, prompt))
+            opened.append(replace(prompt, text=context.text.replace(BREAK, ""), ids=np.array(context.ids, np.int32)))
+            pool.close_episodes()
+    return opened
+
+
+def _first_request(pool: AgentPool, prompt: Prompt) -> TurnRequest:
+    pool.start(prompt.agents_row, group=0)
+    while True:
+        for event in pool.events(POLL_SECONDS):
+            if isinstance(event, TurnRequest):
+                return event
+            if isinstance(event, EpisodeFinished):
+                raise UserError(f"{prompt.row.place}: its episode ended before it asked the model. {event.why}".strip())

@@ -1,0 +1,64 @@
+"""The task of bench_trl.py's workloads with tools: a product of four numbers, in three calls and an answer."""
+
+import asyncio
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+TEMPLATE = ROOT / "examples" / "chatml_tools.jinja"
+TAUGHT = ROOT / "runs" / "bench-tools"  # kept, since teaching takes minutes
+DEMONSTRATIONS = 128
+DELAYS_FILE = "BENCH_DELAYS_FILE"  # a variable; where it is set, the tool is slow, and notes each delay there
+DELAYS = random.Random()
+
+
+async def multiply(a: int, b: int) -> int:
+    """Multiply.
+
+    Args:
+        a: A number.
+        b: Another.
+    """
+    if DELAYS_FILE in os.environ:
+        from grpo.episodes.loop_watch import EPISODE
+
+        seconds = DELAYS.lognormvariate(mu=0, sigma=1)
+        with open(os.environ[DELAYS_FILE], "a") as file:
+            print(json.dumps({"episode": EPISODE.get(None), "seconds": seconds}), file=file)
+        await asyncio.sleep(seconds)
+    return a * b
+
+
+def dialogue(seed: int) -> tuple[list[dict[str, Any]], int]:
+    """A question and its worked answer, and the product."""
+    product, *factors = random.Random(seed).sample(range(2, 30), 4)
+    question = " * ".join(map(str, [product, *factors]))
+    messages: list[dict[str, Any]] = [{"role": "user", "content": f"What is {question}?"}]
+    for factor in factors:
+        call = {"type": "function", "function": {"name": "multiply", "arguments": {"a": product, "b": factor}}}
+        product *= factor
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        messages.append({"role": "tool", "content": str(product)})
+    messages.append({"role": "assistant", "content": f"The answer is {product}."})
+    return messages, product
+
+
+def question_row(number: int) -> dict[str, Any]:
+    messages, product = dialogue(seed=DEMONSTRATIONS + number)
+    return {"prompt": messages[:1], "answer": str(product)}
+
+
+def teach(model: str, scratch: Path) -> None:
+    """So that episodes have four turns. Afterwards the model is in TAUGHT/hf."""
+    if (TAUGHT / "hf").exists():
+        return
+    data = scratch / "demonstrations.jsonl"
+    data.write_text("".join(json.dumps({"messages": dialogue(seed)[0]}) + "\n" for seed in range(DEMONSTRATIONS)))
+    flags = f"--sft --model {model} --epochs 1 --prompts-per-step 4 --lr 2e-4 --lr-decay linear --save-every 0"
+    paths = [f"--data={data}", f"--tools={__file__}:multiply", f"--chat-template-file={TEMPLATE}", f"--output={TAUGHT}"]
+    subprocess.run([sys.executable, ROOT / "train.py", *flags.split(), "--max-total-tokens=512", *paths], check=True)

@@ -1,0 +1,170 @@
+"""A tiny model that speaks ChatML, and episodes in which the model's replies follow a script.
+
+The scripted engine is for cases that need chosen tokens. test_agent_runs.py has the real one.
+"""
+
+import contextlib
+import itertools
+import json
+import string
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import transformers as hf
+
+import runs
+import tiny
+from emulated import loop
+from grpo.api import _values_and_objects
+from grpo.config.schema import SECTION_OF, Settings
+from grpo.launch import prepare_generation
+from grpo.machine import Machine
+from grpo.rollout.sampler import Sampler, started_players
+from grpo.types import Completion
+
+CODE = Path(__file__).with_name("user_episodes.py")
+START = "<|im_start|>"
+END = "<|im_end|>"
+TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n{% for t in tools %}{{ t.function.description }}{% endfor %}<|im_end|>\n"
+    "{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+STRIPS_THINKING = TEMPLATE.replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}")
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps(dict(name=name, arguments=arguments))}</tool_call>"
+
+
+# The tokenizer decodes these, and never encodes to them. So a history that was tokenized again shows.
+WHOLE_WORDS = ["ab", "</think>", *(call("roll", sides=sides) for sides in range(2, 42))]
+TOKENS = [*tiny.TOKENS, *WHOLE_WORDS, START, END]
+END_ID = TOKENS.index(END)
+# With these too, a random model ends a turn within a few tokens.
+END_IDS = [END_ID, *map(TOKENS.index, string.ascii_uppercase)]
+
+
+def write_model(folder, family="llama", template=TEMPLATE, end_ids=(END_ID,), **changes):
+    tiny.write(
+        folder, family, vocab_size=len(TOKENS), eos_token_id=list(end_ids), max_position_embeddings=2048, **changes
+    )
+    tiny.write_tokenizer(folder, template, WHOLE_WORDS)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"additional_special_tokens": [START, END]})
+    tokenizer.save_pretrained(folder)
+    assert tokenizer.convert_tokens_to_ids(END) == END_ID
+    return folder
+
+
+def text_of(ids):
+    return "".join(TOKENS[token] for token in ids)
+
+
+def sampled(rollout):
+    return rollout.completion_ids[rollout.loss_mask].tolist()
+
+
+def all_ids(rollout):
+    return [*rollout.prompt_ids.tolist(), *rollout.completion_ids.tolist()]
+
+
+class ScriptedEngine:
+    """`scripts` has the replies to each question, as text or ids. The last is repeated. Each takes one step."""
+
+    options = SimpleNamespace(tp=1)
+
+    def __init__(self, scripts, tokenizer):
+        self.scripts = scripts
+        self.tokenizer = tokenizer
+        self.numbers = itertools.count()
+        self.waiting = {}
+        self.contexts = []
+
+    def submit(self, request):
+        request_id = str(next(self.numbers))
+        self.waiting[request_id] = request
+        self.contexts.append(request.prompt_ids.tolist())
+        return request_id
+
+    def abort(self, request_ids):
+        for request_id in request_ids:
+            del self.waiting[request_id]
+
+    def on_any_peer(self, is_true):
+        return is_true
+
+    def step(self):
+        finished = {request_id: self.reply_to(request) for request_id, request in self.waiting.items()}
+        self.waiting = {}
+        return finished or None
+
+    def reply_to(self, request):
+        context = text_of(request.prompt_ids)
+        replies = next(replies for question, replies in self.scripts.items() if f"user\n{question}" in context)
+        reply = replies[min(context.count(f"{START}assistant"), len(replies)) - 1]
+        ids = self.tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
+        ids = np.array([*ids, END_ID][: request.max_tokens], np.int32)
+        finish_reason = "stop" if ids[-1] == END_ID else "length"
+        logprobs = -ids.astype(np.float32) - 1  # so that each can be told to belong to its token
+        return Completion(ids=ids, logprobs=logprobs, finish_reason=finish_reason, routed_experts=None)
+
+
+ONE_RANK = SimpleNamespace(
+    rank=0, size=1, all_gather=lambda value: [value], exchange=lambda messages: [value for value, _ in messages]
+)
+
+
+def prepare(model, questions, **keywords):
+    rows = [
+        {"prompt": [{"role": "user", "content": question}], "case": question, "answer": "7"} for question in questions
+    ]
+    defaults = dict(model=model, data=rows, group_size=1, max_new_tokens=200, max_prompt_tokens=400)
+    values, objects = _values_and_objects(defaults | dict(max_reward_failures=0.99) | keywords, SECTION_OF)
+    return prepare_generation(Settings.of(values), Machine(), objects, rows=None, file=None)
+
+
+@contextlib.contextmanager
+def player(model, scripts, should_stop=lambda: False, **keywords):
+    """Gives a function that plays a group for each question, and returns the rollouts by question."""
+    launch = prepare(model, scripts, **keywords)
+    task = launch.task
+    engine = ScriptedEngine(scripts, task.tokenizer.inner)
+    with started_players(task.episodes, task.rewards, groups_per_rank=len(scripts)) as players:
+        sampler = Sampler(ONE_RANK, engine, task.tokenizer, players, should_stop)
+
+        def play_round():
+            rollouts = sampler.sample(task.train.all(), launch.config.generation.training, step=1)
+            return {case: [r for r in rollouts if r.group == group] for group, case in enumerate(scripts)}
+
+        play_round.engine = engine
+        play_round.agents = players.agents
+        yield play_round
+
+
+def play(model, scripts, **keywords):
+    with player(model, scripts, **keywords) as play_round:
+        return play_round()
+
+
+def check_three_turns(source, folder, ranks, **settings):
+    """One step of user_episodes.three_turns. Returns the error of its gradient."""
+    rows = [{"prompt": f"q{number}", "through": ("chat", "openai")[number % 2]} for number in range(4)]
+    data = runs.write_records(folder / "data.jsonl", rows)
+    settings = loop.SETTINGS | dict(agent=f"{CODE}:three_turns", reward=None, max_total_tokens=200) | settings
+    runs.train(ranks, model=source, data=data, output=folder / "run", steps=1, **settings)
+    records = runs.rollouts(folder / "run", 1)
+    assert len(records) == settings["prompts_per_step"] * settings["group_size"]  # one for each episode
+    assert {record["turns"] for record in records} == {3} and {record["row"] % 2 for record in records} == {0, 1}
+    for record in records:
+        asked = [message["content"] for message in record["messages"] if message["role"] == "user"]
+        masked = text_of(
+            token for token, counts in zip(record["completion_ids"], record["loss_mask"], strict=True) if not counts
+        )
+        assert masked.replace(END, "") == "".join(f"\n{START}user\n{text}\n{START}assistant\n" for text in asked[1:])
+    loop.check_mismatch(folder / "run", 1.001)
+    error = loop.gradient_error(folder / "run", 1, tiny.load(source))
+    assert error < loop.TOLERANCE
+    return error

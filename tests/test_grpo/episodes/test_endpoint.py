@@ -1,0 +1,114 @@
+"""chat.base_url, as the openai client meets it."""
+
+import json
+import re
+
+import pytest
+
+import chats
+from chats import END, END_ID, TOKENS, call, sampled, text_of
+
+TOOLS = [{"type": "function", "function": {"name": "echo", "description": "Echo.", "parameters": {}}}]
+CALL = '<tool_call>{"arguments":{"text":"hi"},"name":"echo"}</tool_call>'  # not as the template would write it
+SCRIPTS = {
+    "tools": [CALL, "7"],
+    "stream": ["so " + call("echo", text="hi"), "7"],
+    "stop": [[TOKENS.index("ab"), *map(TOKENS.index, "c;de")], "7"],
+    "limit": ["7"],
+    "refused": ["7"],
+    "address": ["7"],
+}
+
+
+@pytest.fixture(scope="module")
+def played(chat_model):
+    def agent(row, chat):
+        """A plain function, with the blocking client."""
+        import time
+
+        import openai
+
+        client = openai.OpenAI(base_url=chat.base_url, api_key="any", max_retries=0)
+        messages = list(row["prompt"])
+        seen = {"url": chat.base_url}
+
+        def ask(**options):
+            return client.chat.completions.create(model="any", messages=messages, **options)
+
+        def status_of(function):
+            try:
+                function()
+            except openai.APIStatusError as error:
+                return [error.status_code, error.message]
+
+        if row["case"] in ("tools", "stream"):
+            if row["case"] == "stream":
+                with client.chat.completions.stream(model="any", messages=messages, tools=TOOLS) as stream:
+                    choice = stream.get_final_completion().choices[0]
+            else:
+                choice = ask(tools=TOOLS, temperature=0).choices[0]
+            (made,) = choice.message.tool_calls
+            seen["call"] = [choice.finish_reason, choice.message.content, made.function.name, made.function.arguments]
+            messages += [choice.message, {"role": "tool", "tool_call_id": made.id, "content": "hi"}]
+            seen["usage"] = [ask(tools=TOOLS).usage.total_tokens]
+        elif row["case"] == "stop":
+            messages += [
+                ask(stop=";").choices[0].message,
+                {"role": "user", "content": [{"type": "text", "text": "on"}]},
+            ]
+            seen["replies"] = [messages[1].content, ask(max_tokens=1).choices[0].finish_reason]
+        elif row["case"] == "limit":
+            while True:
+                ask()
+        elif row["case"] == "refused":
+            options = [dict(n=2), dict(tool_choice="required"), dict(response_format={"type": "json_object"})]
+            seen["statuses"] = [status_of(lambda option=option: ask(**option)) for option in options]
+            ask()
+        else:
+            ask()
+            ask.__globals__.setdefault("ADDRESSES", []).append(chat.base_url)
+            time.sleep(0.1)
+            guessed = re.sub(r"/[\w-]+/v1", "/guess/v1", chat.base_url)
+            others = [guessed, *ask.__globals__["ADDRESSES"]]
+            seen["statuses"] = [status_of(client.with_options(base_url=url).models.list) for url in others]
+        return {"score": 1, **seen}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HTTP_PROXY", "http://127.0.0.1:0")  # no port at all: a request that went there would fail
+        for name in ("no_proxy", "NO_PROXY"):
+            patch.delenv(name, raising=False)
+        with chats.player(chat_model, SCRIPTS, agent=agent, max_turns=3, episode_workers=1) as play_round:
+            play_round()
+            return play_round()
+
+
+@pytest.mark.parametrize(("case", "content"), [("tools", ""), ("stream", "so")])
+def test_a_call_goes_out_and_comes_back_with_its_sampled_ids(played, case, content):
+    (rollout,) = played[case]
+    assert rollout.reward_info["episode/call"] == ["tool_calls", content, "echo", json.dumps({"text": "hi"})]
+    assert text_of(sampled(rollout)) == f"{SCRIPTS[case][0]}{END}7{END}"
+    assert rollout.reward_info["episode/usage"] == [len(chats.all_ids(rollout))]
+
+
+def test_stop_strings_and_max_tokens(played):
+    (rollout,) = played["stop"]
+    assert rollout.reward_info["episode/replies"] == ["abc", "length"]
+    assert sampled(rollout) == [TOKENS.index(token) for token in ("ab", "c", ";", "7")]
+    assert rollout.completion_ids[3] == END_ID
+
+
+def test_a_limit_ends_an_agent_that_knows_of_none(played):
+    assert [(piece.reward, piece.counts.ending) for piece in played["limit"]] == [(0, "max_turns")] * 3
+
+
+def test_what_would_change_the_sampling_is_refused(played):
+    statuses = played["refused"][0].reward_info["episode/statuses"]
+    for (status, message), name in zip(statuses, ("n", "tool_choice", "response_format"), strict=True):
+        assert status == 400 and f"{name} is not supported" in message
+
+
+def test_an_address_is_secret_and_ends_with_its_episode(played):
+    info = played["address"][0].reward_info
+    guessed, of_the_last_round, own = info["episode/statuses"]
+    assert (guessed[0], of_the_last_round[0], own) == (404, 404, None)
+    assert re.fullmatch(r"http://127\.0\.0\.1:\d+/[\w-]{32}/v1", info["episode/url"])

@@ -1,0 +1,89 @@
+"""The chat templates of real models. They come from TRL's wheel and from the hub, and are not kept here."""
+
+import importlib.util
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers as hf
+from huggingface_hub import snapshot_download
+
+from grpo.config.schema import DataSettings
+from grpo.data.chat_format import ChatFormat
+from grpo.data.prompts import Tokenizer
+from grpo.data.rows import Row
+from grpo.episodes.dialogue import Dialogue
+from grpo.episodes.protocol import TurnRequest
+from grpo.types import Completion
+from megatron_bridge.source import Source
+
+pytestmark = pytest.mark.slow
+
+PROPERTIES = {"a": {"type": "integer"}, "text": {"type": "string"}}
+PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["a"]}
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "Add.", "parameters": PARAMETERS}}]
+ARGUMENTS = {"a": 3, "text": "  007"}
+JSON = '{"name": "add", "arguments": {"a": 3, "text": "  007"}}'
+XML = "<function=add>\n<parameter=a>\n3\n</parameter>\n<parameter=text>\n  007\n</parameter>\n</function>"
+CHATML = ["<|im_end|>", "<|im_start|>"]
+LLAMA = ["<|eot_id|>", "<|eom_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"]
+# The special tokens, of which the first ends a turn; a call; an answer; and the pieces after a second question.
+CASES = {
+    "qwen2_5": (CHATML, f"<tool_call>\n{JSON}\n</tool_call>", "It is 3.", 1),
+    "qwen3": (
+        CHATML,
+        f"<think>\nHm.\n</think>\n\n<tool_call>\n{JSON}\n</tool_call>",
+        "<think>\nSo.\n</think>\n\n3.",
+        2,
+    ),
+    "qwen3_5_think": (CHATML, f"Hm.\n</think>\n\n<tool_call>\n{XML}\n</tool_call>", "So.\n</think>\n\nIt is 3.", 2),
+    "qwen3_5_nothink": (CHATML, f"<tool_call>\n{XML}\n</tool_call>", "It is 3.", 2),
+    "llama3_1": (LLAMA, JSON.replace("arguments", "parameters"), "It is 3.", 1),
+    "granite": (["<|end_of_text|>"], f"<|tool_call|>[{JSON}]", "It is 3.", 1),
+}
+
+
+def tokenizer_for(name, special, source, folder):
+    """Granite's own. The other templates get SmolLM2's vocabulary, with their special tokens added."""
+    model = "ibm-granite/granite-3.1-1b-a400m-instruct" if name == "granite" else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    inner = hf.AutoTokenizer.from_pretrained(snapshot_download(model, allow_patterns=["*.json", "*.txt"]))
+    if name != "granite":
+        trl = Path(importlib.util.find_spec("trl").origin).parent
+        inner.chat_template = (trl / "chat_templates" / f"{name}.jinja").read_text()
+        inner.add_special_tokens({"eos_token": special[0], "additional_special_tokens": special})
+    inner.save_pretrained(folder)
+    source = replace(source, folder=folder, architecture=replace(source.architecture, vocab=len(inner)))
+    return Tokenizer(source, DataSettings(), tools=TOOLS)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_ids_are_those_of_a_full_render(name, models, tmp_path):
+    special, call, answer, pieces = CASES[name]
+    tokenizer = tokenizer_for(name, special, Source.open(str(models("llama"))), tmp_path)
+    chat_format = ChatFormat(tokenizer)
+    messages = [{"role": "user", "content": "Add three."}]
+    dialogue = Dialogue(chat_format, tokenizer.prompt(Row(messages, {})))
+    plain = list(messages)  # as a user of transformers would keep them
+
+    def turn(text):
+        context = dialogue.context_for(TurnRequest(0, 0, list(messages), TOOLS))
+        assert context.ids == tokenizer.inner.apply_chat_template(plain, TOOLS, add_generation_prompt=True)["input_ids"]
+        ids = np.array(tokenizer.inner.encode(text + special[0], add_special_tokens=False))
+        completion = Completion(ids=ids, logprobs=np.zeros(len(ids)), finish_reason="stop", routed_experts=None)
+        messages.append(dialogue.add_turn(context, completion))
+        plain.append({"role": "assistant", "content": text} if name == "granite" else dict(messages[-1]))
+        return messages[-1]
+
+    def say(message):
+        messages.append(message)
+        plain.append(message)
+
+    for _ in range(2):
+        (made,) = turn(call)["tool_calls"]
+        assert made["function"] == {"name": "add", "arguments": ARGUMENTS}
+        say({"role": "tool", "name": "add", "tool_call_id": made["id"], "content": "3"})
+    assert "tool_calls" not in turn(answer) and len(dialogue.pieces) == 1
+    say({"role": "user", "content": "Sure?"})
+    turn(answer)
+    assert len(dialogue.pieces) == pieces

@@ -1,0 +1,174 @@
+"""Tools, environments and agents, as users write them."""
+
+import asyncio
+import json
+import os
+import random
+import sqlite3
+import sys
+import time
+import uuid
+
+
+def note(*words):
+    if file := os.environ.get("EPISODE_NOTES"):
+        with open(file, "a") as stream:
+            stream.write(json.dumps([time.time(), *words]) + "\n")
+
+
+def echo(text: str) -> str:
+    """Echo.
+
+    Args:
+        text: Any.
+    """
+    return text
+
+
+async def roll(sides: int) -> str:
+    """Roll.
+
+    Args:
+        sides: Of the die.
+    """
+    await asyncio.sleep(random.uniform(0, 0.2))
+    return str(random.SystemRandom().randrange(10**sides))[:8]
+
+
+async def nap(seconds: float) -> str:
+    """Nap.
+
+    Args:
+        seconds: How long.
+    """
+    await asyncio.sleep(seconds)
+    return "awake"
+
+
+class Unruly:
+    def reset(self, case, **row):
+        self.case = case
+        self.database = sqlite3.connect(":memory:")  # which only the thread that made it may use
+        note("reset", case)
+        if case == "bad reset":
+            raise KeyError("no such level")
+
+    def act(self, how: str) -> str:
+        """Act.
+
+        Args:
+            how: Badly.
+        """
+        self.database.execute("select 1")
+        if how == "raise":
+            raise OSError("disk full")
+        if how == "exit":
+            sys.exit(3)
+        if how == "crash":
+            os._exit(9)
+        if how in ("hang", "block"):
+            time.sleep(1000 if how == "hang" else 2)
+        return {"huge": "x" * 20_000_000, "large": "x" * 3000, "half": "\ud83d"}.get(how, "fine")
+
+    async def block(self, seconds: float) -> str:
+        """Block.
+
+        Args:
+            seconds: Without awaiting.
+        """
+        time.sleep(seconds)
+        return "fine"
+
+    async def jam(self) -> str:
+        """Jam."""
+        await asyncio.sleep(0)
+        time.sleep(1000)
+
+    async def get_reward(self):
+        note("reward", self.case)
+        return 0.25
+
+    def close(self):
+        note("close", self.case)
+
+
+class Counter:
+    """In the form of TRL's documentation."""
+
+    def reset(self, **kwargs) -> str | None:
+        self.count = 0
+        self.is_closed = False
+        self.secret = uuid.uuid4().hex[:6]
+        return f" #{self.secret}"
+
+    def roll(self, sides: int) -> int:
+        """
+        Roll.
+
+        Args:
+            sides: Value to add to the counter.
+
+        Returns:
+            The updated counter value.
+        """
+        self.count += sides
+        return self.count
+
+    def close(self):
+        self.is_closed = True
+
+
+def counted(environments, **kwargs):
+    assert not any(environment.is_closed for environment in environments)
+    return [environment.count + len(environments) / 10 for environment in environments]
+
+
+def counted_by_keyword(completions, **kwargs):
+    return [environment.count for environment in kwargs["environments"]]
+
+
+def roles(completions, **kwargs):
+    return [{"score": 0, "roles": [message["role"] for message in completion]} for completion in completions]
+
+
+async def ask_again(row, chat):
+    messages = list(row["prompt"])
+    for _ in range(2):
+        messages += [await chat(messages), {"role": "user", "content": "again"}]
+    await chat(messages)
+    return 1.0
+
+
+def _score(messages):
+    return sum(map(len, (message["content"] or "" for message in messages))) % 5 + random.random()
+
+
+async def _slow_random_message():
+    await asyncio.sleep(random.uniform(0, 0.3))
+    return {"role": "user", "content": uuid.uuid4().hex[: random.randint(1, 9)]}
+
+
+async def three_turns(row, chat):
+    """The row says whether it talks to the model natively or through the openai client."""
+    import openai
+
+    async with openai.AsyncOpenAI(base_url=chat.base_url, api_key="any") as client:
+        messages = list(row["prompt"])
+        for turn in range(3):
+            if turn:
+                messages.append(await _slow_random_message())
+            if row["through"] == "openai":
+                completion = await client.chat.completions.create(model="any", messages=messages)
+                messages.append(completion.choices[0].message.model_dump())
+            else:
+                messages.append(await chat(messages))
+    return _score(messages)
+
+
+async def waits_to_be_killed(row, chat):
+    reply = await chat(row["prompt"])
+    if os.path.exists(os.environ["EPISODE_NOTES"] + ".hang"):
+        note("hanging", os.getpid())
+        await asyncio.sleep(1000)
+    await chat([*row["prompt"], reply, {"role": "user", "content": "again"}])
+    return len(reply["content"])
