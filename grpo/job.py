@@ -108,6 +108,9 @@ def _announce(launch: TrainingLaunch, folder: RunFolder) -> None:
         log.warning(
             "With --top-p or --top-k the importance correction is off, and the mismatch includes the truncation."
         )
+    episodes = launch.config.episodes
+    if episodes.specs and episodes.episode_timeout >= launch.config.settings.run.stall_timeout:
+        log.warning("A tool that hangs would end the run: raise --stall-timeout above --episode-timeout.")
 
 
 def _build_loop(

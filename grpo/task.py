@@ -12,7 +12,7 @@ from grpo.data.demonstrations import DemonstrationTokenizer
 from grpo.data.held_out import SplitRecord
 from grpo.data.loader import PromptSet
 from grpo.data.prompts import Tokenizer
-from grpo.data.row_store import ARITHMETIC
+from grpo.data.row_store import ARITHMETIC, BLANK
 from grpo.data.splits import OpenedData, SplitHistory, announce_files, open_data, split_prompts
 from grpo.episodes.episode_setup import EpisodeSetup, check_episodes
 from grpo.rewards.checked import CheckedRewards, check_rewards
@@ -37,12 +37,15 @@ class Task:
 
 
 def open_episodes(settings: Settings, objects: PythonObjects) -> tuple[Settings, EpisodeSetup]:
-    """With the default of --reward, which depends on whether an episode gives its own. `settings` are as given."""
+    """With the defaults of --reward and --data, which depend on the episodes. `settings` are as given."""
     if settings.run.rollouts:
         return settings, check_episodes(EpisodeSettings(), {})
     episodes = check_episodes(settings.episodes, objects.episodes)
+    names_data = "data" in settings.data.model_fields_set
     if episodes.has_own_reward and "reward" not in settings.rewards.model_fields_set:
         settings = settings.changed(reward=NO_REWARD)
+    if settings.episodes.env and not names_data and "math" not in settings.rewards.reward:
+        settings = settings.changed(data=BLANK)
     return settings, episodes
 
 

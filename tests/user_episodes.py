@@ -92,6 +92,22 @@ class Unruly:
         note("close", self.case)
 
 
+class SlowToStart:
+    def __init__(self):
+        time.sleep(3)
+
+    def close(self):
+        note("close", "slow")
+
+
+class Background:
+    async def reset(self, **row):
+        self.task = asyncio.create_task(asyncio.sleep(0.2, result=3))
+
+    async def get_reward(self):
+        return await self.task
+
+
 class Counter:
     """In the form of TRL's documentation."""
 

@@ -110,9 +110,10 @@ def _advice(search: LayoutSearch, plan: Plan, nodes: int | None) -> list[str]:
     return lines
 
 
-def _check_as_a_launch_would(given: Settings, plan: Plan) -> None:
+def _check_as_a_launch_would(values: Mapping[str, Any], plan: Plan) -> None:
     layout, recompute, rollout_tp = plan.choice
-    chosen = given.changed(recompute=recompute, rollout_tp=rollout_tp, **{axis: getattr(layout, axis) for axis in AXES})
+    axes = {axis: getattr(layout, axis) for axis in AXES}
+    chosen = Settings.of({**values, **axes, "recompute": recompute, "rollout_tp": rollout_tp})
     check_without_starting(chosen, plan.hardware.machine(layout.ranks), may_download=False)
 
 
@@ -129,7 +130,7 @@ def answer_plan(values: Mapping[str, Any], flags: Mapping[str, Any], out: TextIO
     plans = search.best_for(nodes * search.per_node) if nodes else search.best_for_fewest_nodes()
     if not plans:
         raise UserError(_why_no_layout(search, nodes))
-    _check_as_a_launch_would(given, plans[0])
+    _check_as_a_launch_would(values, plans[0])
     commands = [_command(plan, sys.argv) for plan in plans]
     advice = [] if plans[0].fits else _advice(search, plans[0], nodes)
     if flags["json"]:

@@ -15,6 +15,7 @@ class DataConfig:
     evaluation_rows: int  # of each set; 0 for all, or for the usual share of the training data
     evaluates: bool
     max_prompt_tokens: int
+    prompts_may_be_empty: bool  # an environment's reset() then gives the task
     reading: DataSettings  # how a record becomes a prompt
 
 

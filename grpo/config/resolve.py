@@ -71,6 +71,7 @@ def resolve(settings: Settings, model: Architecture, device: str) -> Config:
             evaluation_rows=settings.evaluation.eval_rows or 0,
             evaluates=run.eval_every > 0,
             max_prompt_tokens=settings.data.max_prompt_tokens or 0,
+            prompts_may_be_empty=bool(settings.episodes.env) and not settings.data.sft,
             reading=settings.data,
         ),
         episodes=settings.episodes,

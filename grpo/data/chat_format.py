@@ -178,3 +178,7 @@ class ChatFormat:
 
 def common_prefix_length(one: str, other: str) -> int:
     return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (these are no paths)
+
+
+def without_spaces(text: str) -> str:
+    return "".join(text.split())

@@ -2,18 +2,20 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from grpo.data.chat_format import ChatFormat, TemplateError, common_prefix_length
+from grpo.data.chat_format import BREAK, MARK, ChatFormat, TemplateError, common_prefix_length, without_spaces
 from grpo.data.messages import Messages, ToolSchemas
 from grpo.data.prompts import BadPromptError, MaskedIds, Prompt, Tokenizer
 from grpo.data.rows import Row
 
+TEMPLATE_FLAG = "Give another with --chat-template-file."
+
 
 class _Reply(NamedTuple):
-    text: str  # the dialogue as it is rendered when this is its last message, up to the reply's end token
+    text: str  # the dialogue up to the reply's end token
     start: int
 
 
@@ -46,18 +48,45 @@ class DemonstrationTokenizer(Tokenizer):
 
     def _replies(self, context: Messages, demonstration: Messages, tools: ToolSchemas | None) -> list[_Reply]:
         messages = context + demonstration
-        self.chat_format.check_shows(messages, tools)
         replies = []
         for place in range(len(context), len(messages)):
             if messages[place]["role"] == "assistant":
-                # An earlier reply of the assistant's is finished, and not to be continued.
-                before = self.chat_format.render(messages[:place], tools, messages[place - 1]["role"] == "assistant")
-                after = self.chat_format.render(messages[: place + 1], tools, is_finished=True)
-                if not self.uses_template:
-                    after += self.inner.eos_token or ""
-                start = common_prefix_length(before, after)
-                replies.append(_Reply(after[: self._end_of_reply(after, start)], start))
+                text, start = self._with_reply(messages[:place], messages[place], tools)
+                replies.append(_Reply(text[: self._end_of_reply(text, start)], start))
         return replies
+
+    def _with_reply(self, history: Messages, reply: dict[str, Any], tools: ToolSchemas | None) -> _Reply:
+        """The history as the model gets it when it is to reply, and then the reply.
+
+        A template may show the history otherwise once a reply follows: Mistral's then drops the system message.
+        """
+        chat_format = self.chat_format
+        chat_format.check_shows(history, tools)
+        follows_a_reply = history[-1]["role"] == "assistant"  # which is finished, and not to be continued
+        before = chat_format.render(history, tools, is_finished=follows_a_reply)
+        if not self.uses_template:
+            return _Reply(before + reply["content"] + (self.inner.eos_token or ""), len(before))
+
+        def after_the_history(*messages: dict[str, Any], is_finished: bool = True) -> str:
+            marked = history[-1] | {"content": history[-1]["content"] + MARK}
+            return chat_format.render([*history[:-1], marked, *messages], tools, is_finished).rpartition(MARK)[2]
+
+        without_reply = after_the_history(is_finished=follows_a_reply)
+        with_reply = after_the_history(reply)
+        if not before.endswith(without_reply):
+            raise TemplateError(f"It is not clear where the chat template puts a reply. {TEMPLATE_FLAG}")
+        self._check_shown(reply, with_reply)
+        shown_history = before.removesuffix(without_reply)
+        if follows_a_reply:
+            without_reply = after_the_history({"role": "assistant", "content": BREAK})  # which has the reply's header
+        return _Reply(shown_history + with_reply, len(shown_history) + common_prefix_length(without_reply, with_reply))
+
+    def _check_shown(self, reply: dict[str, Any], text: str) -> None:
+        if without_spaces(reply["content"]) in without_spaces(text):
+            return
+        if "tool_calls" not in reply:
+            raise TemplateError(f"The chat template leaves out part of a reply, such as its thinking. {TEMPLATE_FLAG}")
+        self._warn_once("The chat template leaves out the text beside a tool call, so it is not trained on.", "beside")
 
     def _end_of_reply(self, text: str, start: int) -> int:
         """What a template puts after the end token, such as a newline, the model never writes."""

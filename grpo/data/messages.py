@@ -17,7 +17,9 @@ def checked_text(name: str, text: str) -> str:
     return text
 
 
-def checked_prompt(name: str, prompt: Any) -> str | Messages:
+def checked_prompt(name: str, prompt: Any, may_be_empty: bool = False) -> str | Messages:
+    if may_be_empty and prompt in (None, "", []):
+        return ""
     if isinstance(prompt, str) and _CHAT_IN_A_CELL.match(prompt):
         prompt = _parsed(name, prompt, "a list of messages")
     if isinstance(prompt, str) and prompt.strip():
@@ -25,7 +27,7 @@ def checked_prompt(name: str, prompt: Any) -> str | Messages:
     if isinstance(prompt, list) and prompt and all(map(_is_message, prompt)):
         messages = [_checked_message(name, message) for message in prompt]
         asking = [message for message in messages if message["role"] != "assistant"]
-        if not asking or (asking[-1]["role"] != "tool" and not asking[-1]["content"].strip()):
+        if not asking or not (may_be_empty or asking[-1]["role"] == "tool" or asking[-1]["content"].strip()):
             raise ValueError(f"'{name}' asks nothing: its last message to the model is empty or missing. Fill it in")
         return messages
     raise ValueError(f"'{name}' must be text, or a list of messages with a role and text content, not {prompt!r:.40}")
@@ -55,6 +57,13 @@ def checked_messages(name: str, messages: Any) -> Messages:
         message = _checked_message(name, message | {"tool_calls": None})
         checked.append(message | {"tool_calls": calls} if calls else message)
     return checked
+
+
+def checked_demonstration(name: str, messages: Any) -> Messages:
+    """A stored dialogue. Parquet gives each call the arguments of all others, as nulls."""
+    if isinstance(messages, list) and all(map(_is_message, messages)):
+        messages = [message | {"tool_calls": _without_nulls(message.get("tool_calls"))} for message in messages]
+    return checked_messages(name, messages)
 
 
 def _checked_call(name: str, call: Any) -> dict[str, Any]:

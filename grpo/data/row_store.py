@@ -28,6 +28,8 @@ IN_MEMORY = 4 << 20  # bytes of data that each rank may simply hold
 CACHE_FORMAT = 3
 ROWS_IN_A_BATCH = 1024
 ARITHMETIC = "builtin:arithmetic"
+BLANK = "builtin:blank"  # for an environment that makes up its own tasks
+BLANK_ROWS = 1280
 SKIP_ADVICE = "--skip-bad-rows leaves such rows out."
 
 
@@ -73,11 +75,14 @@ def open_rows(
     for_evaluation: bool = False,
     python_data: Mapping[str, Any] | None = None,
     needed_columns: frozenset[str] = frozenset(),
+    prompts_may_be_empty: bool = False,
 ) -> RowStore:
     """With --skip-bad-rows, a row that lacks one of `needed_columns` is bad too."""
-    columns = ColumnChoice.of(reading)
+    columns = ColumnChoice.of(reading, prompts_may_be_empty)
     if name == ARITHMETIC:
-        located = _arithmetic()
+        located = _built_in(name, _sums())
+    elif name == BLANK:
+        located = _built_in(name, itertools.repeat({"prompt": ""}, BLANK_ROWS))
     elif name.startswith(PYTHON_LABEL):
         located = locate_object(name, (python_data or {}).get(name), for_evaluation)
     else:
@@ -97,11 +102,14 @@ def open_rows(
         return RowStore(name, located, pyarrow.memory_map(str(file)))
 
 
-def _arithmetic() -> LocatedData:
+def _built_in(name: str, records: Iterator[dict[str, str]]) -> LocatedData:
+    return LocatedData(iter([(name, numbered(records))]), files=[name], version="", size=0)
+
+
+def _sums() -> Iterator[dict[str, str]]:
     """Every sum of two numbers from 10 to 49."""
     pairs = itertools.product(range(10, 50), repeat=2)
-    records = ({"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in pairs)
-    return LocatedData(iter([(ARITHMETIC, numbered(records))]), files=[ARITHMETIC], version="", size=0)
+    return ({"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in pairs)
 
 
 @dataclass

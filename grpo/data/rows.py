@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from grpo.config.schema import DataSettings
-from grpo.data.messages import Messages, ToolSchemas, checked_messages, checked_prompt, checked_text, tools_of
+from grpo.data.messages import Messages, ToolSchemas, checked_demonstration, checked_prompt, checked_text, tools_of
 from grpo.data.template import PromptTemplate
 from megatron_bridge.errors import did_you_mean
 
@@ -50,11 +50,12 @@ class ColumnChoice:
     answer: str | None = None
     template: PromptTemplate | None = None
     demonstrates: bool = False
+    prompts_may_be_empty: bool = False
 
     @staticmethod
-    def of(reading: DataSettings) -> "ColumnChoice":
+    def of(reading: DataSettings, prompts_may_be_empty: bool = False) -> "ColumnChoice":
         template = None if reading.prompt_template is None else PromptTemplate.of(reading.prompt_template)
-        return ColumnChoice(reading.prompt_column, reading.answer_column, template, reading.sft)
+        return ColumnChoice(reading.prompt_column, reading.answer_column, template, reading.sft, prompts_may_be_empty)
 
     @property
     def placeholders(self) -> tuple[str, ...]:
@@ -75,7 +76,7 @@ class ColumnChoice:
             if _is_media(columns[media]):
                 raise ValueError(f"it has '{media}', and the model is given text only. Remove or rename that column")
         name = self._prompt_column(columns)
-        prompt = checked_prompt(name, columns[name]) if name else ""
+        prompt = checked_prompt(name, columns[name], self.prompts_may_be_empty) if name else ""
         answer = self._answer(columns)
         demonstration = None
         if self.demonstrates:
@@ -102,6 +103,8 @@ class ColumnChoice:
             columns.pop("answer", None)
         else:
             columns["answer"] = answer
+        if self.prompts_may_be_empty and not "".join(asked).strip():  # the other columns then set the task
+            asked = [ascii(columns) if columns else place]
         return Row(prompt, columns, tools, _key_of(asked), place, demonstration)
 
     def _demonstration(
@@ -110,12 +113,12 @@ class ColumnChoice:
         """The prompt, and what the model is to learn to say to it."""
         completion = answer if self.answer else columns.get("completion")
         if isinstance(prompt, list):
-            prompt = checked_messages(str(name), columns[str(name)])
+            prompt = checked_demonstration(str(name), columns[str(name)])
         dialogue = prompt
         if completion is None and name != "messages" and columns.get("messages"):
-            dialogue = checked_messages("messages", columns["messages"])
+            dialogue = checked_demonstration("messages", columns["messages"])
         if isinstance(completion, list):
-            demonstration = checked_messages("completion", completion)
+            demonstration = checked_demonstration("completion", completion)
         elif completion is not None:
             demonstration = [{"role": "assistant", "content": checked_text("completion", str(completion))}]
         elif isinstance(dialogue, list):
@@ -165,6 +168,8 @@ class ColumnChoice:
         if self.template and "prompt" not in self.placeholders:
             return None
         found = [name for name in PROMPT_COLUMNS if name in columns]
+        if not found and self.prompts_may_be_empty and not self.template:
+            return None
         filled = [name for name in found if columns[name]] or found[:1]
         if len(filled) == 1 or "messages" in filled:
             return filled[0]

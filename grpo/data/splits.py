@@ -47,14 +47,14 @@ class SplitHistory:
 
 
 def open_data(config: DataConfig, python_data: Mapping[str, Any], needed_columns: frozenset[str]) -> OpenedData:
-    train = open_rows(config.train, config.reading, False, python_data, needed_columns)
+    train = open_rows(config.train, config.reading, False, python_data, needed_columns, config.prompts_may_be_empty)
     evaluation = {}
     for value in config.evaluation:
         name, data = split_name(value)
         name = name or Path(data).stem
         if name in evaluation:
             raise UserError(f"Two sets of --eval-data are called {name}. Name them, as in --eval-data NAME={data}.")
-        rows = open_rows(data, config.reading, True, python_data, needed_columns)
+        rows = open_rows(data, config.reading, True, python_data, needed_columns, config.prompts_may_be_empty)
         if rows.is_for_training and set(rows.files) & set(train.files):
             raise UserError(
                 f"--eval-data {data} has no split for evaluation, and --data reads the same {rows.files[0]}. "

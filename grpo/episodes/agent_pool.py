@@ -138,7 +138,8 @@ class AgentPool:
         return self.latest_group[1]
 
     def answer(self, answer: TurnAnswer) -> None:
-        if episode := self.episodes.get(answer.episode):
+        episode = self.episodes.get(answer.episode)
+        if episode and episode.stage == "playing":
             self._charge(answer.episode, time.monotonic())
             episode.turns_in_engine -= 1
             episode.worker.process.send(answer)

@@ -15,7 +15,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from grpo.data.chat_format import MARK, ChatFormat, TemplateError
+from grpo.data.chat_format import MARK, ChatFormat, TemplateError, without_spaces
 from grpo.data.messages import Messages, ToolSchemas
 from grpo.data.prompts import Prompt, ends_in_thinking
 from grpo.data.tool_calls import ParsedReply
@@ -116,7 +116,7 @@ class Dialogue:
         except TemplateError:
             return None
         # Templates trim a reply, and the model has seen it untrimmed: that is no change of history.
-        is_unchanged = _without_spaces(head) == _without_spaces(turn.context.text + turn.sampled_text)
+        is_unchanged = without_spaces(head) == without_spaces(turn.context.text + turn.sampled_text)
         if len(tails) != 1 or not is_unchanged or not text.endswith(tails[0]):
             return None
         return turn.context.ids + turn.sampled_ids + self._ids_after(turn, tails[0])
@@ -260,7 +260,3 @@ def _is_reply(message: dict[str, Any], reply: Reply) -> bool:
         return [(call["function"]["name"], call["function"]["arguments"]) for call in holder.get("tool_calls", [])]
 
     return bool(message["content"] == reply["content"] and calls_of(message) in ([], calls_of(reply)))
-
-
-def _without_spaces(text: str) -> str:
-    return "".join(text.split())

@@ -21,6 +21,7 @@ from grpo.types import LimitReachedError
 
 LARGEST_REQUEST = 1 << 30  # bytes; a dialogue that is too long ends its episode on the limit of tokens
 MOST_WAITING_CONNECTIONS = 4096
+KEEP_ALIVE_SECONDS = 20
 
 
 class CompletionRequest(BaseModel):
@@ -39,6 +40,10 @@ class CompletionRequest(BaseModel):
     tool_choice: Literal["auto", "none"] | None = None
     response_format: dict[Literal["type"], Literal["text"]] | None = None
     logprobs: Literal[False] | None = None
+
+    @property
+    def content_type(self) -> str:
+        return "text/event-stream" if self.stream else "application/json"
 
     @property
     def stops(self) -> tuple[str, ...]:
@@ -78,32 +83,59 @@ class Endpoint:
         model = {"id": "policy", "object": "model", "created": 0, "owned_by": "megatron-grpo"}
         return web.json_response({"object": "list", "data": [model]})
 
-    async def _complete(self, request: web.Request) -> web.Response:
-        response = await self._response_to(request)
-        response.force_close()  # agents seldom close their clients, and each would keep a socket at both ends
-        return response
-
-    async def _response_to(self, request: web.Request) -> web.Response:
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
         chat = self.chats.get(request.match_info["secret"])
         if chat is None or chat.has_ended:
             return _no_such_episode()
         try:
             asked = CompletionRequest.model_validate_json(await request.read())
-            tools = None if asked.tool_choice == "none" else asked.tools
-            max_tokens = asked.max_completion_tokens or asked.max_tokens
-            reply = await chat.reply_to(asked.messages, tools, max_tokens, asked.stops)
         except ValidationError as error:
             first = error.errors()[0]
             name = first["loc"][0] if first["loc"] else "The request"
             return _error(400, f"{name} is not supported as it is given: {first['msg']}.", "invalid_request")
-        except LimitReachedError as error:
-            return _error(400, str(error), "context_length_exceeded")
-        except (ValueError, RuntimeError) as error:
-            return _error(400, str(error), "invalid_request")
-        completion = _completion_of(reply, asked.model)
-        if asked.stream:
-            return _as_stream(completion, includes_usage=bool((asked.stream_options or {}).get("include_usage")))
-        return web.json_response(completion)
+        answering = asyncio.create_task(_response_to(asked, chat))
+        try:
+            await asyncio.wait([answering], timeout=KEEP_ALIVE_SECONDS)
+            if answering.done():
+                return answering.result()
+            return await _keep_alive_until(answering, request, asked.content_type)
+        finally:
+            answering.cancel()
+
+
+async def _response_to(asked: CompletionRequest, chat: Chat) -> web.Response:
+    tools = None if asked.tool_choice == "none" else asked.tools
+    max_tokens = asked.max_completion_tokens or asked.max_tokens
+    try:
+        reply = await chat.reply_to(asked.messages, tools, max_tokens, asked.stops)
+    except LimitReachedError as error:
+        return _error(400, str(error), "context_length_exceeded")
+    except (ValueError, RuntimeError) as error:
+        return _error(400, str(error), "invalid_request")
+    completion = _completion_of(reply, asked.model)
+    text = json.dumps(completion)
+    if asked.stream:
+        text = _as_events(completion, includes_usage=bool((asked.stream_options or {}).get("include_usage")))
+    return _closing(web.Response(text=text, content_type=asked.content_type))
+
+
+async def _keep_alive_until(
+    answering: asyncio.Task[web.Response], request: web.Request, content_type: str
+) -> web.StreamResponse:
+    """Sends blank lines. A client that timed out would ask again, and so only short turns would be trained on."""
+    response = _closing(web.StreamResponse(headers={"Content-Type": content_type}))
+    await response.prepare(request)
+    while not answering.done():
+        await response.write(b"\n")
+        await asyncio.wait([answering], timeout=KEEP_ALIVE_SECONDS)
+    await response.write((answering.result().text or "").encode())
+    return response
+
+
+def _closing[Response: web.StreamResponse](response: Response) -> Response:
+    """Agents seldom close their clients, and each would keep a socket at both ends."""
+    response.force_close()
+    return response
 
 
 def _completion_of(reply: Reply, model: str) -> dict[str, Any]:
@@ -126,7 +158,7 @@ def _completion_of(reply: Reply, model: str) -> dict[str, Any]:
     }
 
 
-def _as_stream(completion: dict[str, Any], includes_usage: bool) -> web.Response:
+def _as_events(completion: dict[str, Any], includes_usage: bool) -> str:
     """Server-sent events. They all come once the turn is finished."""
     (choice,) = completion["choices"]
     for index, call in enumerate(choice["message"].get("tool_calls", [])):
@@ -138,8 +170,7 @@ def _as_stream(completion: dict[str, Any], includes_usage: bool) -> web.Response
     ]
     if includes_usage:
         chunks.append(chunk | {"choices": [], "usage": completion["usage"]})
-    events = "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"])
-    return web.Response(text=events, content_type="text/event-stream")
+    return "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"])
 
 
 def _no_such_episode() -> web.Response:
@@ -148,4 +179,4 @@ def _no_such_episode() -> web.Response:
 
 def _error(status: int, message: str, code: str) -> web.Response:
     error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
-    return web.json_response({"error": error}, status=status)
+    return _closing(web.json_response({"error": error}, status=status))

@@ -171,7 +171,7 @@ class HostedEpisode:
 
     def free_thread(self) -> OwnThread:
         """The episode's own, unless a call hangs in it."""
-        if self.thread.calls_under_way and self.cancelled.done():
+        if self.thread.has_abandoned_call:
             self.thread.close()
             self.thread = OwnThread()
         return self.thread
@@ -219,6 +219,8 @@ class HostedEpisode:
 
     async def _close_environment(self) -> str:
         """Returns its error, if it has one."""
+        if self.tool_loop.making:
+            await asyncio.wait([self.tool_loop.making])
         try:
             if hasattr(self.tool_loop.environment, "close"):
                 await self.free_thread().call(self.tool_loop.environment.close)

@@ -4,8 +4,8 @@ import asyncio
 import dis
 import functools
 import inspect
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import CodeType
 from typing import Any
 
@@ -15,19 +15,23 @@ class OwnThread:
 
     def __init__(self) -> None:
         self.executor = ThreadPoolExecutor(1, "episode")
-        self.calls_under_way = 0
+        self.abandoned_calls: list[Future[Any]] = []  # cancelled here, which does not stop them there
+
+    @property
+    def has_abandoned_call(self) -> bool:
+        return not all(call.done() for call in self.abandoned_calls)
 
     async def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Code that awaits runs on the process's one event loop, since async clients stay bound to their first."""
         if inspect.iscoroutinefunction(function) and _awaits(getattr(function, "__code__", None)):
             return await function(*arguments, **keywords)
-        self.calls_under_way += 1
-        running = self.executor.submit(_call_in_thread, functools.partial(function, *arguments, **keywords))
+        call = functools.partial(function, *arguments, **keywords)
+        running = self.executor.submit(_call_in_thread, call, asyncio.get_running_loop())
         try:
             result = await asyncio.wrap_future(running)
-        finally:
-            if running.done():  # one that was cancelled here may still run there
-                self.calls_under_way -= 1
+        except asyncio.CancelledError:
+            self.abandoned_calls.append(running)
+            raise
         if inspect.isawaitable(result):
             return await result
         return result
@@ -36,14 +40,25 @@ class OwnThread:
         self.executor.shutdown(wait=False, cancel_futures=True)
 
 
-def _call_in_thread(function: Callable[[], Any]) -> Any:
+def _call_in_thread(function: Callable[[], Any], loop: asyncio.AbstractEventLoop) -> Any:
     try:
         result = function()
     except StopIteration as error:  # which a future can't carry
         raise RuntimeError("StopIteration") from error
-    if inspect.iscoroutine(result) and not _awaits(result.cr_code):  # async in name only
-        return asyncio.run(result)
+    if inspect.iscoroutine(result) and not _awaits(result.cr_code):
+        return _run_without_waiting(result, loop)
     return result
+
+
+def _run_without_waiting(coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -> Any:
+    """An async function that awaits nothing may well block. A task or a client that it makes belongs to `loop`."""
+    asyncio._set_running_loop(loop)
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return end.value
+    finally:
+        asyncio._set_running_loop(None)
 
 
 @functools.cache

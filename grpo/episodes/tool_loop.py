@@ -23,12 +23,14 @@ class ToolLoop:
         self.thread = thread
         self.functions: list[Callable[..., Any]] = list(program.tools)
         self.environment: Any = None
+        self.making: asyncio.Task[None] | None = None  # the environment, which outlasts a cancellation to be closed
         self.tool_errors = 0
 
     async def play(self, row: dict[str, Any], chat: Chat) -> Any:
         messages = [dict(message) for message in row["prompt"]]
         if self.make_environment:
-            self.environment = await self.thread.call(self.make_environment)
+            self.making = asyncio.create_task(self._make(self.make_environment))
+            await asyncio.shield(self.making)
             self.functions += [getattr(self.environment, name) for name in tool_methods(type(self.environment))]
             await self._reset(row, messages)
         with contextlib.suppress(LimitReachedError):  # the episode is then scored as it stands
@@ -36,6 +38,9 @@ class ToolLoop:
         if hasattr(self.environment, "get_reward"):
             return await self.thread.call(self.environment.get_reward)
         return None
+
+    async def _make(self, make_environment: Callable[[], Any]) -> None:
+        self.environment = await self.thread.call(make_environment)
 
     async def _reset(self, row: dict[str, Any], messages: Messages) -> None:
         if not hasattr(self.environment, "reset"):

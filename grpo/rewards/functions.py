@@ -1,5 +1,6 @@
 """Calling a reward function in TRL's form or verl's. This runs in a worker process."""
 
+import functools
 import inspect
 import json
 import pickle
@@ -80,7 +81,7 @@ class RewardFunction:
             if parameter.default is parameter.empty and not is_variadic and name not in offered:
                 needed.append("answer" if self.is_verl and name == "ground_truth" else name)
         is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
-        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        code = _code_of(self.function)
         reads_keyword = self.takes_any and code is not None and _mentions(code, ENVIRONMENTS)
         return RewardSignature(self.is_verl, is_async, needed, ENVIRONMENTS in self.parameters or reads_keyword)
 
@@ -103,6 +104,13 @@ class RewardFunction:
         if isinstance(returned, str | dict) or not hasattr(returned, "__len__") or len(returned) != count:
             raise TypeError(f"It must return a list with a value for each of {count} completions, not {returned!r:.80}")
         return [outcome_of(result) for result in returned]
+
+
+def _code_of(function: Callable[..., Any]) -> CodeType | None:
+    if isinstance(function, functools.partial):
+        return _code_of(function.func)
+    function = inspect.unwrap(function)
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
 
 
 def _mentions(code: CodeType, text: str) -> bool:

@@ -87,7 +87,7 @@ class Scoring:
             for completion, score in zip(completions, future.result(), strict=True):
                 by_owner[completion.owner][completion.group, completion.sample] = score
         scores: dict[tuple[int, int], Score] = {}
-        for failed in self.failed:
+        for failed in sorted(self.failed, key=lambda completion: (completion.group, completion.sample)):
             scores[failed.group, failed.sample] = Score(None, {}, {}, is_correct=False, failure=failed.failure)
         for received in self.world.exchange([(of_owner, [owner]) for owner, of_owner in by_owner.items()]):
             scores |= received

@@ -81,8 +81,9 @@ class TurnScheduler:
                 context = self.in_engine.pop(request_id)
                 episode = self.live[context.request.episode]
                 del episode.requests[context.request.request]
-                episode.used_tokens += len(completion.ids)
-                self._answer(context.request, episode.dialogue.add_turn(context, completion))
+                reply = episode.dialogue.add_turn(context, completion)
+                episode.used_tokens += reply.completion_tokens
+                self._answer(context.request, reply)
 
             if (waiting or self.agents.open_episodes) and not is_stopped and should_stop():
                 is_stopped = True

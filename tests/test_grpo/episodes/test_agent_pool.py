@@ -76,6 +76,17 @@ def test_a_run_in_which_most_episodes_fail_says_why(chat_model):
         chats.play(chat_model, scripts, agent=agent, max_reward_failures=0.5)
 
 
+def test_an_environment_that_is_still_being_made_is_closed_too(chat_model, notes):
+    with pytest.raises(RewardsFailedError, match="timeout"):
+        chats.play(chat_model, acts("well"), env=f"{CODE}:SlowToStart", episode_timeout=0.5)
+    assert len(notes("close")) == 1
+
+
+def test_a_task_that_reset_starts_lives_on(chat_model):
+    (rollout,) = chats.play(chat_model, {"q": ["7"]}, env=f"{CODE}:Background")["q"]
+    assert rollout.reward == 3
+
+
 def test_the_cap_holds_and_a_stop_closes_every_environment(chat_model, notes):
     scripts = acts("well", "hang")
     settings = dict(env=f"{CODE}:Unruly", group_size=4, max_concurrent_episodes=3)

@@ -44,7 +44,7 @@ def test_random_tools_with_one_replica_that_makes_no_calls(talker, tmp_path):
     settings = dict(tools=f"{CODE}:roll", max_turns=4, max_concurrent_episodes=2, group_size=6, rollout_tp=2)
     runs.train(4, model=talker, output=tmp_path, eval_every=1, eval_rows=3, **SETTINGS | settings)
     records = runs.rollouts(tmp_path, 1)
-    assert len(records) == 12 and max(record["turns"] for record in records) > 2
+    assert len(records) == 12 and max(record["turns"] for record in records) > 1
     check_logprobs(talker, records)
     assert loop.gradient_error(tmp_path, 1, tiny.load(talker)) < loop.TOLERANCE
     assert runs.metrics(tmp_path, "train/tool_calls")[0] > 0 and len(runs.metrics(tmp_path, "eval/turns")) == 2

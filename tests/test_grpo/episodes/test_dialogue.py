@@ -190,7 +190,7 @@ def test_an_environment_of_trls(chat_model):
     ("settings", "says"),
     [
         (dict(tools="calculator"), "takes FILE.py:FUNCTION"),
-        (dict(env=f"{CODE}:Count"), "has no class 'Count'. It has: Unruly, Counter"),
+        (dict(env=f"{CODE}:Count"), "has no class 'Count'. It has: Unruly, .*Counter"),
         (dict(agent=f"{CODE}:echo"), r"is called with \(row, chat\)"),
         (dict(agent=f"{CODE}:ask_again", tools=f"{CODE}:echo"), "runs its own tools"),
         (dict(tools=f"{CODE}:note"), "No schema can be made of the tool note"),

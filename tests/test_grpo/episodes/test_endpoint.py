@@ -1,12 +1,17 @@
 """chat.base_url, as the openai client meets it."""
 
+import asyncio
 import json
 import re
+import time
 
+import openai
 import pytest
 
 import chats
 from chats import END, END_ID, TOKENS, call, sampled, text_of
+from grpo.episodes import endpoint
+from grpo.episodes.protocol import Reply
 
 TOOLS = [{"type": "function", "function": {"name": "echo", "description": "Echo.", "parameters": {}}}]
 CALL = '<tool_call>{"arguments":{"text":"hi"},"name":"echo"}</tool_call>'  # not as the template would write it
@@ -24,10 +29,6 @@ SCRIPTS = {
 def played(chat_model):
     def agent(row, chat):
         """A plain function, with the blocking client."""
-        import time
-
-        import openai
-
         client = openai.OpenAI(base_url=chat.base_url, api_key="any", max_retries=0)
         messages = list(row["prompt"])
         seen = {"url": chat.base_url}
@@ -112,3 +113,20 @@ def test_an_address_is_secret_and_ends_with_its_episode(played):
     guessed, of_the_last_round, own = info["episode/statuses"]
     assert (guessed[0], of_the_last_round[0], own) == (404, 404, None)
     assert re.fullmatch(r"http://127\.0\.0\.1:\d+/[\w-]{32}/v1", info["episode/url"])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_turn_may_take_longer_than_the_clients_timeout(stream, monkeypatch):
+    class SlowChat:
+        has_ended = False
+
+        async def reply_to(self, *_):
+            await asyncio.sleep(3)
+            return Reply(role="assistant", content="at last")
+
+    monkeypatch.setattr(endpoint, "KEEP_ALIVE_SECONDS", 0.1)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    address = endpoint.Endpoint().open(SlowChat())
+    with openai.OpenAI(base_url=address, api_key="any", timeout=2, max_retries=0) as client:
+        answer = client.chat.completions.create(model="any", messages=[], stream=stream)
+        assert (next(answer).choices[0].delta if stream else answer.choices[0].message).content == "at last"

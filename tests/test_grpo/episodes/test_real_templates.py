@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 import transformers as hf
 from huggingface_hub import snapshot_download
+from tokenizers import Regex
+from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
+from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from grpo.config.schema import DataSettings
 from grpo.data.chat_format import ChatFormat
@@ -45,12 +48,18 @@ CASES = {
 
 
 def tokenizer_for(name, special, source, folder):
-    """Granite's own. The other templates get SmolLM2's vocabulary, with their special tokens added."""
+    """Granite's own. The other templates get SmolLM2's vocabulary, with their special tokens added.
+
+    Text is split by Qwen's pattern, which like Llama's keeps the newlines at the end of a prompt apart from the reply.
+    """
     model = "ibm-granite/granite-3.1-1b-a400m-instruct" if name == "granite" else "HuggingFaceTB/SmolLM2-135M-Instruct"
     inner = hf.AutoTokenizer.from_pretrained(snapshot_download(model, allow_patterns=["*.json", "*.txt"]))
     if name != "granite":
         trl = Path(importlib.util.find_spec("trl").origin).parent
         inner.chat_template = (trl / "chat_templates" / f"{name}.jinja").read_text()
+        inner.backend_tokenizer.pre_tokenizer = Sequence(
+            [Split(Regex(PRETOKENIZE_REGEX), "isolated"), ByteLevel(add_prefix_space=False, use_regex=False)]
+        )
         inner.add_special_tokens({"eos_token": special[0], "additional_special_tokens": special})
     inner.save_pretrained(folder)
     source = replace(source, folder=folder, architecture=replace(source.architecture, vocab=len(inner)))
@@ -63,7 +72,7 @@ def test_the_ids_are_those_of_a_full_render(name, models, tmp_path):
     tokenizer = tokenizer_for(name, special, Source.open(str(models("llama"))), tmp_path)
     chat_format = ChatFormat(tokenizer)
     messages = [{"role": "user", "content": "Add three."}]
-    dialogue = Dialogue(chat_format, tokenizer.prompt(Row(messages, {})))
+    dialogue = Dialogue(chat_format, tokenizer.prompt(Row(list(messages), {})))
     plain = list(messages)  # as a user of transformers would keep them
 
     def turn(text):

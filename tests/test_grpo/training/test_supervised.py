@@ -1,5 +1,8 @@
 """--sft, against transformers' own loss."""
 
+from dataclasses import replace
+
+import pyarrow
 import pytest
 import torch
 import transformers as hf
@@ -79,8 +82,6 @@ def test_the_loss_and_the_gradient_are_transformers(chat_model, tmp_path):
 
 
 def trained_text(model, record, template=None, **reading):
-    from dataclasses import replace
-
     reading = DataSettings(sft=True, **reading)
     tokenizer = DemonstrationTokenizer(replace(Source.open(str(model)), chat_template=template), reading)
     prompt = tokenizer.prompt(ColumnChoice.of(reading).row(record))
@@ -97,6 +98,26 @@ def test_the_forms_of_a_demonstration(chat_model):
     as_openai_stores_it = CALL | {"function": {"name": "echo", "arguments": '{"text": "hi"}'}}
     record = {"messages": [user("q"), assistant(None, tool_calls=[as_openai_stores_it]), user("unanswered")]}
     assert trained_text(chat_model, record) == [call("echo", text="hi") + END]
+
+
+def test_only_replies_are_trained_where_the_template_rewrites_the_history(chat_model):
+    """As Mistral's, it has the system message in a last message of the user's."""
+    moves = "{% if m.role == 'user' and loop.last %}{{ messages[0].content }}{% endif %}{{ m.content }}"
+    template = chats.TEMPLATE.replace("{{ m.content }}", moves).replace("in messages", "in messages[1:]")
+    assert trained_text(chat_model, {"messages": DIALOGUES[1]}, template) == [f"two{END}", f"three more{END}"]
+    in_a_row = {"messages": [user("q"), assistant("a"), assistant("b")]}
+    assert trained_text(chat_model, in_a_row) == [f"a{END}b{END}"]
+
+
+def test_a_template_that_drops_a_replys_thinking_is_refused(chat_model):
+    with pytest.raises(grpo.UserError, match="leaves out part of a reply"):
+        trained_text(chat_model, {"prompt": "q", "completion": "a</think>b"}, chats.STRIPS_THINKING)
+
+
+def test_parquet_adds_no_arguments_to_a_call(chat_model):
+    other = {"type": "function", "function": {"name": "roll", "arguments": {"sides": 6}}}
+    rows = [{"messages": [user("q"), assistant("", tool_calls=[made])]} for made in (CALL, other)]
+    assert trained_text(chat_model, pyarrow.Table.from_pylist(rows).to_pylist()[0]) == [call("echo", text="hi") + END]
 
 
 def test_thinking_that_a_later_turn_hides_is_still_trained(chat_model):
