@@ -88,6 +88,13 @@ class RolloutKey(NamedTuple):
     sample: int
     piece: int
 
+    @property
+    def before(self) -> "RolloutKey":
+        """The rollout that may have the same history: its episode's previous piece, or else the previous sample."""
+        if self.piece:
+            return self._replace(piece=self.piece - 1)
+        return self._replace(sample=self.sample - 1)
+
 
 class RolloutSummary(NamedTuple):
     """What every rank learns of a rollout. It has no tokens."""
@@ -95,7 +102,7 @@ class RolloutSummary(NamedTuple):
     key: RolloutKey
     owner: int  # the rank that has the rollout
     prompt_hash: int
-    shared_tokens: int  # its first tokens, which the piece before it has too
+    shared_tokens: int  # its first tokens, which the rollout at `key.before` has too; 0 if that is not known
     prompt_tokens: int
     completion_tokens: int
     loss_tokens: int

@@ -10,15 +10,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import bench_tools
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = 4
 GROUP = 8
 LR = 1e-5
 EVAL_ROWS = 64
 EVAL_EVERY = 5
-PROMPT_TOKENS = {"demo": 64, "gsm8k": 320, "long": 512}
-NEW_TOKENS = {"demo": 16, "gsm8k": 128, "long": 16}
-TRAINERS = ("ours", "ours-no-skip", *(f"{mode}-{n}" for mode in ("trl", "trl-vllm") for n in (1, 2, 4, 8, 16, 32)))
+PROMPT_TOKENS = {"demo": 64, "gsm8k": 320, "long": 512, "tools": 256, "slow-tools": 256}
+NEW_TOKENS = {"demo": 16, "gsm8k": 128, "long": 16, "tools": 48, "slow-tools": 48}  # of a turn
+WITH_TOOLS = ("tools", "slow-tools")
+TURNS = 4
+EPISODE_TOKENS = 256  # after the prompt
+OURS = ("ours", "ours-no-skip", "ours-instant")  # the last skips nothing either, and its tools are never slow
+TRAINERS = (*OURS, *(f"{mode}-{n}" for mode in ("trl", "trl-vllm") for n in (1, 2, 4, 8, 16, 32)))
+
+
+def model_for(workload: str) -> str:
+    return str(bench_tools.TAUGHT / "hf") if workload in WITH_TOOLS else MODEL
 
 
 def wait_for_turn() -> None:
@@ -38,13 +48,15 @@ def ours(name: str, folder: Path, workload: str, steps: int, evaluates: bool) ->
             wait_for_turn()
 
     RunProgress.remaining_steps = in_turns  # type: ignore[method-assign, assignment]
-    flags = (
-        f"--model {MODEL} --steps {steps} --lr {LR} --prompts-per-step {PROMPTS} --group-size {GROUP} --save-every 0"
-    )
+    flags = f"--steps {steps} --lr {LR} --prompts-per-step {PROMPTS} --group-size {GROUP} --save-every 0"
     flags += f" --max-prompt-tokens {PROMPT_TOKENS[workload]} --max-new-tokens {NEW_TOKENS[workload]} --seed 0"
-    flags += f" --eval-every {EVAL_EVERY * evaluates}" + " --no-skip-zero-advantages" * (name == "ours-no-skip")
+    flags += f" --eval-every {EVAL_EVERY * evaluates}" + " --no-skip-zero-advantages" * (name != "ours")
     paths = {"--data": "train.jsonl", "--eval-data": "eval.jsonl", "--output": name}
-    main([*flags.split(), *(f"{flag}={folder / path}" for flag, path in paths.items())])
+    arguments = [f"--model={model_for(workload)}", *(f"{flag}={folder / path}" for flag, path in paths.items())]
+    if workload in WITH_TOOLS:
+        flags += f" --max-turns {TURNS} --max-total-tokens {PROMPT_TOKENS[workload] + EPISODE_TOKENS}"
+        arguments.append(f"--tools={bench_tools.__file__}:multiply")
+    main([*flags.split(), *arguments])
 
 
 def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> None:
@@ -53,6 +65,7 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
     import numpy as np
     import transformers
     from trl import GRPOConfig, GRPOTrainer
+    from trl.chat_template_utils import qwen3_template
 
     from grpo.rewards import math_reward
 
@@ -61,13 +74,22 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
     if uses_vllm:
         _make_vllm_work_for_trl()
     lines: list[dict[str, float]] = []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_for(workload), padding_side="left")
+    completion_tokens = NEW_TOKENS[workload]
+    tools = None
+    if workload in WITH_TOOLS:
+        tokenizer.response_template = qwen3_template  # our template writes calls as Qwen3's does
+        completion_tokens = EPISODE_TOKENS
+        tools = [bench_tools.multiply]
 
     class Timed(GRPOTrainer):
         def _generate_and_score_completions(self, inputs: Any) -> Any:
             started = time.perf_counter()
             result = super()._generate_and_score_completions(inputs)
             if self.model.training:
-                length = result["completion_mask"].sum(1).float().mean().item()
+                length = (result["completion_mask"] * result.get("tool_mask", 1)).sum(1).float().mean().item()
+                calls = self._metrics["train"].get("tools/call_frequency", [0])[-1]
+                lines[-1]["train/tool_calls"] = calls
                 lines[-1].update({"time/generate": time.perf_counter() - started, "train/completion_length": length})
             return result
 
@@ -92,14 +114,15 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
         per_device_train_batch_size=at_once,
         gradient_accumulation_steps=PROMPTS * GROUP // at_once,
         num_generations=GROUP,
-        max_completion_length=NEW_TOKENS[workload],
+        max_completion_length=completion_tokens,
+        max_tool_calling_iterations=TURNS - 1,
         learning_rate=LR,
         lr_scheduler_type="constant",
         epsilon_high=0.28,
         shuffle_dataset=False,
         gradient_checkpointing=False,  # on by default, and slower
         use_vllm=uses_vllm,
-        vllm_max_model_length=PROMPT_TOKENS[workload] + NEW_TOKENS[workload],
+        vllm_max_model_length=PROMPT_TOKENS[workload] + completion_tokens,
         vllm_importance_sampling_correction=False,  # on by default, and a second forward pass
         bf16=False,
         use_cpu=True,
@@ -113,7 +136,8 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
     )
     train, held_out = (datasets.Dataset.from_json(str(folder / f"{part}.jsonl")) for part in ("train", "eval"))
     train = train.select(np.random.default_rng([0, 0]).permutation(len(train)))  # the order of our first epoch
-    Timed(MODEL, math_reward, config, train, held_out, callbacks=[Clock()]).train()
+    model = model_for(workload)
+    Timed(model, math_reward, config, train, held_out, tokenizer, callbacks=[Clock()], tools=tools).train()
 
 
 def _make_vllm_work_for_trl() -> None:

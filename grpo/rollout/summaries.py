@@ -14,16 +14,17 @@ def all_gather_episodes(rollouts: list[Rollout], world: World) -> list[Episode]:
     by_key = {rollout.key: rollout for rollout in rollouts}
     summaries = []
     for key, rollout in by_key.items():
-        summaries.append(summarize(rollout, world.rank, piece_before=by_key.get(key._replace(piece=key.piece - 1))))
+        has_history = key.piece > 0 or rollout.counts.turns > 1  # single turns share little but their prompt
+        summaries.append(summarize(rollout, world.rank, before=by_key.get(key.before) if has_history else None))
     return episodes_of(world.all_gather_lists(summaries))
 
 
-def summarize(rollout: Rollout, owner: int, piece_before: Rollout | None = None) -> RolloutSummary:
+def summarize(rollout: Rollout, owner: int, before: Rollout | None = None) -> RolloutSummary:
     return RolloutSummary(
         key=rollout.key,
         owner=owner,
         prompt_hash=hash_of(rollout.prompt_ids),
-        shared_tokens=_shared_tokens(piece_before, rollout) if piece_before else 0,
+        shared_tokens=_shared_tokens(before, rollout) if before else 0,
         prompt_tokens=len(rollout.prompt_ids),
         completion_tokens=len(rollout.completion_ids),
         loss_tokens=int(rollout.loss_mask.sum()),

@@ -85,8 +85,8 @@ def _bundles(rollouts: list[PlannedRollout], config: BatchingConfig) -> list[Bun
 
 
 def _shared_tokens(before: RolloutSummary, summary: RolloutSummary, config: BatchingConfig) -> int:
-    """What two pieces of an episode put through the model once."""
-    if before.key != summary.key._replace(piece=summary.key.piece - 1):
+    """What two neighbours put through the model once."""
+    if before.key != summary.key.before:
         return 0
     if config.replays_routes:  # a token that keeps its sampled experts in one is routed anew in the other's prompt
         return min(summary.shared_tokens, before.prompt_tokens, summary.prompt_tokens)

@@ -16,7 +16,8 @@ GROWTH = 0.03  # of host memory, over four windows
 
 
 class Health:
-    def __init__(self, max_mismatch: float) -> None:
+    def __init__(self, max_mismatch: float, explores: bool = True) -> None:
+        self.explores = explores  # in supervised training, entropy is meant to fall
         self.max_mismatch = max_mismatch
         self.recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=4 * WINDOW))
         self.highest: dict[str, float] = {}
@@ -40,7 +41,8 @@ class Health:
             text = f"the log-prob mismatch is {mismatch:.3f}, above --max-gap {self.max_mismatch}"
             self._warn(step, "mismatch", f"The trainer and the engine disagree: {text}.")
         self._check_collapse(step, "train/reward", metrics, remaining_share=0.5)
-        self._check_collapse(step, "train/entropy", metrics, remaining_share=0.1)
+        if self.explores:
+            self._check_collapse(step, "train/entropy", metrics, remaining_share=0.1)
         self.steps_seen += 1
         if self.steps_seen > WARM_UP:
             self._check_host_memory(step, metrics)

@@ -45,7 +45,7 @@ class RunLogger:
         self.world = timer.world
         self.console = console
         self.writer = MetricsWriter(folder, state.step, config.settings) if self.world.rank == 0 else None
-        self.health = Health(config.run.max_mismatch)
+        self.health = Health(config.run.max_mismatch, explores=not config.is_supervised)
         if self.writer:
             self.health.remember(read_lines(folder.metrics), state.comparable_since)
         self.profile = Profile(folder.profile, self.world.rank, config.run.profiled_step)
