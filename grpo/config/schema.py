@@ -98,7 +98,7 @@ class DataSettings(Section):
     max_prompt_tokens: PositiveInt | None = None
     """Longer prompts are dropped and counted. Default: 1024, or less to fit the context."""
     sft: bool = False
-    """Supervised training on the data's assistant messages, with no sampling and no reward."""
+    """Supervised training on the data's assistant messages, with no sampling and no reward (docs/sft.md)."""
 
 
 class EpisodeSettings(Section):
@@ -109,7 +109,7 @@ class EpisodeSettings(Section):
     env: str | None = None
     """A class whose public methods are tools, as FILE.py:CLASS. Each episode has an instance, as in TRL."""
     agent: str | None = None
-    """An async function of (row, chat) that plays an episode, as FILE.py:FUNCTION."""
+    """A function of (row, chat), usually async, that plays an episode, as FILE.py:FUNCTION."""
     max_turns: PositiveInt | None = None
     """The most replies of the model in an episode. Default: no limit."""
     episode_timeout: PositiveFloat = 600

@@ -14,7 +14,7 @@ from grpo.data.rows import Row
 TEMPLATE_FLAG = "Give another with --chat-template-file."
 
 
-class _Reply(NamedTuple):
+class _RenderedReply(NamedTuple):
     text: str  # the dialogue up to the reply's end token
     start: int
 
@@ -36,7 +36,7 @@ class DemonstrationTokenizer(Tokenizer):
         except TemplateError as error:
             raise BadPromptError(f"{row.place}: {error}") from error
         # A template may change earlier replies, as when it strips their thinking. Each then needs a piece of its own.
-        pieces: list[list[_Reply]] = []
+        pieces: list[list[_RenderedReply]] = []
         for reply in replies:
             if pieces and reply.text.startswith(pieces[-1][-1].text):
                 pieces[-1].append(reply)
@@ -46,16 +46,16 @@ class DemonstrationTokenizer(Tokenizer):
         longest = max((piece.ids for piece in masked), key=len)
         return replace(prompt, text=replies[-1].text, ids=longest, demonstration=masked)
 
-    def _replies(self, context: Messages, demonstration: Messages, tools: ToolSchemas | None) -> list[_Reply]:
+    def _replies(self, context: Messages, demonstration: Messages, tools: ToolSchemas | None) -> list[_RenderedReply]:
         messages = context + demonstration
         replies = []
         for place in range(len(context), len(messages)):
             if messages[place]["role"] == "assistant":
                 text, start = self._with_reply(messages[:place], messages[place], tools)
-                replies.append(_Reply(text[: self._end_of_reply(text, start)], start))
+                replies.append(_RenderedReply(text[: self._end_of_reply(text, start)], start))
         return replies
 
-    def _with_reply(self, history: Messages, reply: dict[str, Any], tools: ToolSchemas | None) -> _Reply:
+    def _with_reply(self, history: Messages, reply: dict[str, Any], tools: ToolSchemas | None) -> _RenderedReply:
         """The history as the model gets it when it is to reply, and then the reply.
 
         A template may show the history otherwise once a reply follows: Mistral's then drops the system message.
@@ -65,7 +65,7 @@ class DemonstrationTokenizer(Tokenizer):
         follows_a_reply = history[-1]["role"] == "assistant"  # which is finished, and not to be continued
         before = chat_format.render(history, tools, is_finished=follows_a_reply)
         if not self.uses_template:
-            return _Reply(before + reply["content"] + (self.inner.eos_token or ""), len(before))
+            return _RenderedReply(before + reply["content"] + (self.inner.eos_token or ""), len(before))
 
         def after_the_history(*messages: dict[str, Any], is_finished: bool = True) -> str:
             marked = history[-1] | {"content": history[-1]["content"] + MARK}
@@ -77,9 +77,10 @@ class DemonstrationTokenizer(Tokenizer):
             raise TemplateError(f"It is not clear where the chat template puts a reply. {TEMPLATE_FLAG}")
         self._check_shown(reply, with_reply)
         shown_history = before.removesuffix(without_reply)
+        header = without_reply  # such as "<|im_end|>\n<|im_start|>assistant\n"
         if follows_a_reply:
-            without_reply = after_the_history({"role": "assistant", "content": BREAK})  # which has the reply's header
-        return _Reply(shown_history + with_reply, len(shown_history) + common_prefix_length(without_reply, with_reply))
+            header = after_the_history({"role": "assistant", "content": BREAK}).partition(BREAK)[0]
+        return _RenderedReply(shown_history + with_reply, len(shown_history) + common_prefix_length(header, with_reply))
 
     def _check_shown(self, reply: dict[str, Any], text: str) -> None:
         if without_spaces(reply["content"]) in without_spaces(text):
@@ -99,7 +100,7 @@ class DemonstrationTokenizer(Tokenizer):
             self._warn_once(problem, kind="no end token")
         return max(ends, default=len(text))
 
-    def _masked_ids(self, row: Row, replies: list[_Reply]) -> MaskedIds:
+    def _masked_ids(self, row: Row, replies: list[_RenderedReply]) -> MaskedIds:
         text = replies[-1].text
         encoded = self.inner(text, add_special_tokens=self.adds_special_tokens(text), return_offsets_mapping=True)
         ids = np.array(encoded["input_ids"], np.int32)

@@ -52,6 +52,7 @@ class CallFormat:
         if starts_in_thinking:
             thinking += rf"|\A{_UNTIL_THINKING_ENDS}"
         end = re.escape(self.closes) or f"(?={self.opens})"
+        # The first branch uses up the thinking, so that the second never sees a call in it.
         pattern = rf"{thinking}|(?P<call>(?:{self.opens}).*?(?:{end}|\Z))"
         return [match for match in re.finditer(pattern, text, re.DOTALL) if match["call"]]
 
@@ -65,7 +66,7 @@ class CallFormat:
         field = {"open_pattern": f"(?:{self.opens}){self.head}", "close_pattern": r"\Z", **self.body}
         # Only in this shape does the library cast arguments to the types of the tool's schema.
         field["transform"] = {"type": "function", "function": self.body.get("transform", "{content}")}
-        template = {"start_anchor": "\0", "fields": {"call": field}}
+        template = {"start_anchor": "\0", "fields": {"call": field}}  # an anchor is required, and there is no prompt
         parsed = parse_response(region.removesuffix(self.closes), template, prefix="", tools=list(tools))
         found = parsed.get("call", {}).get("function")
         return [_checked(call) for call in (found if isinstance(found, list) and found else [found])]
@@ -105,7 +106,7 @@ MISTRAL_ARGS = CallFormat(
     body={**_JSON, "transform": _NAME_AND_ARGUMENTS},
 )
 GRANITE = CallFormat(opens=r"<\|tool_call\|>|<tool_call>", body=_JSON)  # Granite 3
-LLAMA = CallFormat(
+LLAMA = CallFormat(  # all of the reply is {"name": ..., "parameters": {...}}
     opens=r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)"[\s\S]*"(?:parameters|arguments)")', body=_JSON
 )
 CALL_FORMATS = (HERMES, QWEN_XML, NEMOTRON, MISTRAL_LIST, MISTRAL_ARGS, GRANITE, LLAMA)

@@ -6,17 +6,16 @@ All state belongs to the thread that calls `events`. Other threads reach it thro
 import itertools
 import logging
 import queue
-import threading
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from grpo.episodes.episode_setup import EpisodeSetup
+from grpo.episodes.episode_worker import POLL_SECONDS, EpisodeWorker, InboxItem, WorkerLost
 from grpo.episodes.protocol import (
     AgentEvent,
     CancelEpisode,
-    Ending,
     EnvironmentsScored,
     EpisodeClosed,
     EpisodeFinished,
@@ -24,92 +23,46 @@ from grpo.episodes.protocol import (
     ReleaseEnvironment,
     ScoreEnvironments,
     StartEpisode,
-    TurnAbandoned,
     TurnAnswer,
     TurnRequest,
 )
 from grpo.rewards.functions import RewardRequest
 from grpo.rewards.serve import CallFailure, CallResult
-from grpo.workers.process_handle import WorkerDiedError
-from megatron_bridge.errors import UserError
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.1
 CLOSE_SECONDS = (5.0, 60.0)  # that close() may take: --episode-timeout, within these bounds
 REWARD_GRACE_SECONDS = 2  # a reward is cut off in its process, unless that is blocked
 
 
-class _Letter(NamedTuple):
-    sender: "_Worker | None"  # None for a thread of this rank
-    message: Any
-    arrived: float
-
-
-class _WorkerLost(NamedTuple):
-    ending: Ending
-    why: str
-
-
-class _RewardCall(NamedTuple):
+class _EnvironmentRewardCall(NamedTuple):
     spec: str
     request: RewardRequest
     result: Future[CallResult]
 
 
-class _Worker:
-    """A process, and the thread that puts its messages into the inbox."""
-
-    def __init__(self, setup: EpisodeSetup, inbox: queue.SimpleQueue[_Letter]) -> None:
-        self.process = setup.start_worker()
-        self.inbox = inbox
-        self.episodes: set[int] = set()
-        self.reward_calls: dict[int, tuple[Future[CallResult], float]] = {}  # each with its deadline
-        self.is_loaded = False
-        self.is_retired = False  # a call hangs in it, so it takes no new episode, and is ended after its last
-        self.blocked_by: int | None = None
-        self.is_to_end = threading.Event()
-        self.thread = threading.Thread(target=self._read, name="episodes", daemon=True)
-        self.thread.start()
-
-    def _read(self) -> None:
-        try:
-            self.process.wait_until_loaded(self.is_to_end.is_set)
-            self.is_loaded = True
-            while not self.is_to_end.is_set():
-                if message := self.process.receive(POLL_SECONDS):
-                    self._post(message)
-        except WorkerDiedError:
-            self._post(_WorkerLost("crash", f"Its worker process died, with status {self.process.end()}."))
-        except UserError as error:  # it loaded at the launch, so its file has changed since
-            self._post(_WorkerLost("error", str(error)))
-        finally:
-            self.process.end()
-
-    def _post(self, message: object) -> None:
-        self.inbox.put(_Letter(self, message, time.monotonic()))
-
-
 @dataclass(kw_only=True)
 class _OpenEpisode:
-    worker: _Worker
+    """It is "being scored" only where a reward reads its live environment. Otherwise it goes straight to closing."""
+
+    worker: EpisodeWorker
     stage: Literal["playing", "being scored", "closing"] = "playing"
     turns_in_engine: int = 0
     seconds_left: float
-    charged_until: float
+    deducted_until: float
 
 
 class AgentPool:
     def __init__(self, setup: EpisodeSetup, workers: int) -> None:
         self.setup = setup
         self.worker_count = workers
-        self.inbox = queue.SimpleQueue[_Letter]()
-        self.workers = [_Worker(setup, self.inbox) for _ in range(workers)]
-        self.ending_workers: list[_Worker] = []
+        self.inbox = queue.SimpleQueue[InboxItem]()
+        self.workers = [EpisodeWorker(setup, self.inbox) for _ in range(workers)]
+        self.ending_workers: list[EpisodeWorker] = []
         self.numbers = itertools.count()
         self.episodes: dict[int, _OpenEpisode] = {}
         self.lost_while_scored: set[int] = set()  # their rewards may still call, and must be answered
-        self.latest_group: tuple[int, _Worker] | None = None
+        self.latest_group: tuple[int, EpisodeWorker] | None = None
         self.outgoing: list[AgentEvent] = []
         self.clocks_checked = 0.0
         self.warnings: set[str] = set()
@@ -123,15 +76,15 @@ class AgentPool:
         worker = self._worker_for(group)
         worker.episodes.add(number)
         timeout = self.setup.settings.episode_timeout
-        self.episodes[number] = _OpenEpisode(worker=worker, seconds_left=timeout, charged_until=time.monotonic())
+        self.episodes[number] = _OpenEpisode(worker=worker, seconds_left=timeout, deducted_until=time.monotonic())
         worker.process.send(StartEpisode(number, row))
         return number
 
-    def _worker_for(self, group: int) -> _Worker:
+    def _worker_for(self, group: int) -> EpisodeWorker:
         """A group stays in one process, so that a row which crashes it takes few other rows with it."""
         usable = [worker for worker in self.workers if not worker.is_retired]
         while len(usable) < self.worker_count:
-            usable.append(_Worker(self.setup, self.inbox))
+            usable.append(EpisodeWorker(self.setup, self.inbox))
             self.workers.append(usable[-1])
         if not self.latest_group or self.latest_group[0] != group or self.latest_group[1] not in usable:
             self.latest_group = (group, min(usable, key=lambda worker: len(worker.episodes)))
@@ -140,7 +93,7 @@ class AgentPool:
     def answer(self, answer: TurnAnswer) -> None:
         episode = self.episodes.get(answer.episode)
         if episode and episode.stage == "playing":
-            self._charge(answer.episode, time.monotonic())
+            self._deduct_own_time(answer.episode, time.monotonic())
             episode.turns_in_engine -= 1
             episode.worker.process.send(answer)
 
@@ -164,13 +117,13 @@ class AgentPool:
     # From any thread
 
     def score(self, spec: str, request: RewardRequest) -> Future[CallResult]:
-        call = _RewardCall(spec, request, Future())
-        self.inbox.put(_Letter(None, call, time.monotonic()))
+        call = _EnvironmentRewardCall(spec, request, Future())
+        self.inbox.put(InboxItem(None, call, time.monotonic()))
         return call.result
 
     def release(self, episodes: list[int]) -> None:
         for number in episodes:
-            self.inbox.put(_Letter(None, ReleaseEnvironment(number), time.monotonic()))
+            self.inbox.put(InboxItem(None, ReleaseEnvironment(number), time.monotonic()))
 
     # The inbox
 
@@ -187,11 +140,11 @@ class AgentPool:
         self.outgoing = []
         return events
 
-    def _receive(self, letter: _Letter) -> None:
-        worker, message, arrived = letter
-        if isinstance(message, _RewardCall):
+    def _receive(self, item: InboxItem) -> None:
+        worker, message, arrived = item
+        if isinstance(message, _EnvironmentRewardCall):
             self._start_reward_call(message)
-        elif isinstance(message, _WorkerLost) and worker in self.workers:
+        elif isinstance(message, WorkerLost) and worker in self.workers:
             self._lose(worker, message)
         elif isinstance(message, EnvironmentsScored) and worker and message.call in worker.reward_calls:
             self._finish_reward_call(worker, message.call, message.result)
@@ -203,7 +156,7 @@ class AgentPool:
         elif isinstance(message, ReleaseEnvironment) and message.episode in self.lost_while_scored:
             self.lost_while_scored.remove(message.episode)
         elif getattr(message, "episode", None) in self.episodes:
-            self._charge(message.episode, arrived)
+            self._deduct_own_time(message.episode, arrived)
             self._receive_for_episode(message)
 
     def _receive_for_episode(self, message: AgentEvent | EpisodeClosed | ReleaseEnvironment) -> None:
@@ -218,16 +171,14 @@ class AgentPool:
                 self._begin_closing(episode)
         elif episode.stage == "playing":
             self.outgoing.append(message)
-            if isinstance(message, TurnRequest):
+            if isinstance(message, TurnRequest):  # which gets an answer even if it is abandoned
                 episode.turns_in_engine += 1
-            elif isinstance(message, TurnAbandoned):
-                pass  # the rank answers that request all the same
-            elif self.setup.environment_rewards:
+            elif isinstance(message, EpisodeFinished) and self.setup.environment_rewards:
                 episode.stage = "being scored"
-            else:
+            elif isinstance(message, EpisodeFinished):
                 self._begin_closing(episode)
 
-    def _start_reward_call(self, call: _RewardCall) -> None:
+    def _start_reward_call(self, call: _EnvironmentRewardCall) -> None:
         assert self.setup.rewards
         if not all(number in self.episodes for number in call.request.episodes):
             call.result.set_result(CallFailure("The environment was lost with its worker process."))
@@ -238,7 +189,7 @@ class AgentPool:
         worker.reward_calls[number] = (call.result, deadline)
         worker.process.send(ScoreEnvironments(number, call.spec, call.request))
 
-    def _finish_reward_call(self, worker: _Worker, number: int, result: CallResult) -> None:
+    def _finish_reward_call(self, worker: EpisodeWorker, number: int, result: CallResult) -> None:
         future, _ = worker.reward_calls.pop(number)
         if isinstance(result, CallFailure) and result.is_overrun:
             worker.is_retired = True
@@ -247,22 +198,23 @@ class AgentPool:
 
     # Time limits
 
-    def _charge(self, number: int, until: float) -> None:
+    def _deduct_own_time(self, number: int, until: float) -> None:
         """Only for the time that the episode has spent in its own code."""
         episode = self.episodes[number]
         worker = episode.worker
-        is_held_up = not worker.is_loaded or worker.blocked_by not in (None, number)
-        if until > episode.charged_until:
-            if not is_held_up and not episode.turns_in_engine and episode.stage != "being scored":
-                episode.seconds_left -= until - episode.charged_until
-            episode.charged_until = until
+        waits_for_worker = not worker.is_loaded or worker.blocked_by not in (None, number)
+        waits_for_rank = episode.turns_in_engine > 0 or episode.stage == "being scored"
+        if until > episode.deducted_until:
+            if not waits_for_worker and not waits_for_rank:
+                episode.seconds_left -= until - episode.deducted_until
+            episode.deducted_until = until
 
     def _check_clocks(self) -> None:
         now = time.monotonic()
         self.clocks_checked = now
         for number, episode in list(self.episodes.items()):
             if number in self.episodes:
-                self._charge(number, now)
+                self._deduct_own_time(number, now)
                 if episode.seconds_left < 0:
                     self._time_out(number)
         for worker in list(self.workers):
@@ -271,7 +223,7 @@ class AgentPool:
                     overrun = CallFailure.overrun(self.setup.rewards.settings.reward_timeout)
                     self._finish_reward_call(worker, number, overrun)
             if worker.blocked_by is not None and worker.blocked_by not in worker.episodes:
-                self._lose(worker, _WorkerLost("crash", "Code of an episode that had ended blocked its process."))
+                self._lose(worker, WorkerLost("crash", "Code of an episode that had ended blocked its process."))
 
     def _time_out(self, number: int) -> None:
         episode = self.episodes[number]
@@ -295,7 +247,7 @@ class AgentPool:
         episode.stage = "closing"
         episode.turns_in_engine = 0
         episode.seconds_left = min(max(self.setup.settings.episode_timeout, shortest), longest)
-        episode.charged_until = time.monotonic()
+        episode.deducted_until = time.monotonic()
 
     # Endings
 
@@ -305,7 +257,7 @@ class AgentPool:
         if worker.is_retired and not worker.episodes:
             self._end(worker)
 
-    def _lose(self, worker: _Worker, lost: _WorkerLost) -> None:
+    def _lose(self, worker: EpisodeWorker, lost: WorkerLost) -> None:
         for number in sorted(worker.episodes):
             stage = self.episodes.pop(number).stage
             if stage == "playing":
@@ -315,7 +267,7 @@ class AgentPool:
         worker.episodes.clear()
         self._end(worker)
 
-    def _end(self, worker: _Worker) -> None:
+    def _end(self, worker: EpisodeWorker) -> None:
         for number in list(worker.reward_calls):
             self._finish_reward_call(worker, number, CallFailure("Its worker process has ended."))
         worker.is_to_end.set()

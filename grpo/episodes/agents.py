@@ -34,7 +34,7 @@ class SingleTurn:
     def start(self, row: dict[str, Any], group: int) -> int:
         episode = next(self.numbers)
         self.open_episodes += 1
-        self.waiting.append(TurnRequest(episode, request=0, messages=None))
+        self.waiting.append(TurnRequest(episode, number=0, messages=None))
         return episode
 
     def answer(self, answer: TurnAnswer) -> None:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from grpo.data.messages import Messages, ToolSchemas, checked_messages
-from grpo.episodes.program import schema_of
 from grpo.episodes.protocol import Refusal, Reply, TurnAbandoned, TurnAnswer, TurnRequest
+from grpo.episodes.user_code import schema_of
 from grpo.types import LimitReachedError
 
 MOST_CHARACTERS_PER_TOKEN = 32  # a longer dialogue can't fit, and is not sent to the rank to be tokenized
@@ -79,18 +79,18 @@ class Chat:
             await asyncio.sleep(0)
             return Refusal("max_tokens", f"The dialogue has {characters:,} characters: more than --max-total-tokens.")
         answer = Future[Reply | Refusal]()
-        self._waiting[request.request] = answer
+        self._waiting[request.number] = answer
         self._send(request)
         try:
             return await asyncio.wrap_future(answer)
         except asyncio.CancelledError:
-            self._send(TurnAbandoned(self._episode, request.request))
+            self._send(TurnAbandoned(self._episode, request.number))
             raise
         finally:
-            del self._waiting[request.request]
+            del self._waiting[request.number]
 
     def deliver(self, answer: TurnAnswer) -> None:
-        if waiting := self._waiting.get(answer.request):
+        if waiting := self._waiting.get(answer.number):
             with suppress(InvalidStateError):  # it has just been cancelled
                 waiting.set_result(answer.answer)
 

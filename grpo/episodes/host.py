@@ -7,42 +7,32 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any
 
-from grpo.episodes.chat import Chat
 from grpo.episodes.episode_setup import EpisodeSetup
-from grpo.episodes.loop_watch import EPISODE, LoopWatch
-from grpo.episodes.own_thread import OwnThread
-from grpo.episodes.program import Program
+from grpo.episodes.hosted_episode import Addresses, HostedEpisode
+from grpo.episodes.loop_watch import LoopWatch
 from grpo.episodes.protocol import (
-    SCORED_ENDINGS,
     CancelEpisode,
     EnvironmentsScored,
-    EpisodeClosed,
-    EpisodeFinished,
     ReleaseEnvironment,
     ScoreEnvironments,
     StartEpisode,
     TurnAnswer,
 )
-from grpo.episodes.tool_loop import ToolLoop
-from grpo.rewards.functions import RewardFunction, outcome_of
+from grpo.episodes.user_code import UserCode
+from grpo.rewards.functions import RewardFunction
 from grpo.rewards.serve import CallFailure, CallResult
-from grpo.types import LimitReachedError
 from grpo.workers.child import connect_to_rank, users_traceback
 from megatron_bridge.errors import UserError
 
-if TYPE_CHECKING:
-    from grpo.episodes.endpoint import Endpoint
-
 MOST_HELPER_THREADS = 4096  # behind asyncio.to_thread, whose default of a few dozen would make episodes wait
-UNWIND_SECONDS = 1  # that a cancelled episode has for its `finally` blocks, before its environment is closed
 LAST_SECONDS = 5  # to close environments in, once the rank has died
 
 
 def serve() -> None:
+    """Its first message says that it has loaded users' code, or is the text of an error."""
     before_ending: list[Callable[[], None]] = []
     pipe = connect_to_rank(before_ending)
     setup: EpisodeSetup = pipe.recv()
@@ -51,16 +41,17 @@ def serve() -> None:
     asyncio.set_event_loop(loop)
     loop.set_default_executor(ThreadPoolExecutor(MOST_HELPER_THREADS))
     try:
-        program = Program(setup)
+        user_code = UserCode(setup)
         rewards = {spec: RewardFunction(spec, setup.rewards) for spec in setup.environment_rewards if setup.rewards}
-        pipe.send(program.check() if setup.tool_schemas is None else ())
+        is_checked = setup.tool_schemas is not None  # at the launch, by a process like this one
+        pipe.send(() if is_checked else user_code.check())
     except UserError as error:
         pipe.send(str(error))
         return
     except Exception as error:
         pipe.send(f"A file of tools, an environment or an agent fails to load:\n{users_traceback(error)}")
         return
-    before_ending.append(Host(pipe, loop, setup, program, rewards).close_all)
+    before_ending.append(Host(pipe, loop, setup, user_code, rewards).close_all)
     while True:
         with contextlib.suppress(SystemExit, KeyboardInterrupt):  # asyncio lets these out of any task of users'
             loop.run_forever()
@@ -79,18 +70,17 @@ class Host:
         pipe: Connection,
         loop: asyncio.AbstractEventLoop,
         setup: EpisodeSetup,
-        program: Program,
+        user_code: UserCode,
         rewards: dict[str, RewardFunction],
     ) -> None:
         self.pipe = pipe
         self.loop = loop
         self.setup = setup
-        self.program = program
+        self.user_code = user_code
         self.rewards = rewards
         self.episodes: dict[int, HostedEpisode] = {}
         self.outbox = queue.SimpleQueue[object]()
-        self.endpoint: Endpoint | None = None
-        self.endpoint_lock = threading.Lock()
+        self.addresses = Addresses()
         self.watch = LoopWatch(loop, self.outbox.put, self._is_cancelled)
         threading.Thread(target=self._write, name="to-rank", daemon=True).start()
         threading.Thread(target=self._read, name="from-rank", daemon=True).start()
@@ -112,8 +102,9 @@ class Host:
 
     def _receive(self, message: object) -> None:
         if isinstance(message, StartEpisode):
-            self.episodes[message.episode] = HostedEpisode(self, message.episode)
-            asyncio.run_coroutine_threadsafe(self.episodes[message.episode].run(message.row), self.loop)
+            number = message.episode
+            self.episodes[number] = HostedEpisode(number, self.user_code, self.setup, self.outbox.put, self.addresses)
+            asyncio.run_coroutine_threadsafe(self._run(message), self.loop)
         elif isinstance(message, ScoreEnvironments):
             asyncio.run_coroutine_threadsafe(self._score(message), self.loop)
         elif isinstance(message, TurnAnswer) and (episode := self.episodes.get(message.episode)):
@@ -121,7 +112,12 @@ class Host:
         elif isinstance(message, CancelEpisode) and (episode := self.episodes.get(message.episode)):
             episode.cancel()
         elif isinstance(message, ReleaseEnvironment) and (episode := self.episodes.get(message.episode)):
-            _set(episode.released)
+            episode.release()
+
+    async def _run(self, start: StartEpisode) -> None:
+        closed = await self.episodes[start.episode].run(start.row)
+        del self.episodes[start.episode]
+        self.outbox.put(closed)
 
     async def _score(self, call: ScoreEnvironments) -> None:
         assert self.setup.rewards
@@ -133,19 +129,11 @@ class Host:
             episodes = [self.episodes[number] for number in call.request.episodes]
             environments = [episode.tool_loop.environment for episode in episodes]
             async with limit:
-                returned = await episodes[0].free_thread().call(reward.call, call.request, environments)
+                returned = await episodes[0].usable_thread().call(reward.call, call.request, environments)
             result = reward.outcomes(returned, len(environments))
         except (Exception, SystemExit) as error:
             result = CallFailure.overrun(timeout) if limit.expired() else CallFailure(users_traceback(error))
         self.outbox.put(EnvironmentsScored(call.call, result))
-
-    def open_address(self, chat: Chat) -> str:
-        with self.endpoint_lock:
-            if self.endpoint is None:
-                from grpo.episodes.endpoint import Endpoint  # only now, since most agents need no server
-
-                self.endpoint = Endpoint()
-            return self.endpoint.open(chat)
 
     def close_all(self) -> None:
         for episode in list(self.episodes.values()):
@@ -153,88 +141,3 @@ class Host:
         deadline = time.monotonic() + LAST_SECONDS
         while self.episodes and time.monotonic() < deadline:
             time.sleep(0.05)
-
-
-class HostedEpisode:
-    def __init__(self, host: Host, number: int) -> None:
-        self.host = host
-        self.number = number
-        self.thread = OwnThread()
-        self.tool_loop = ToolLoop(host.program, host.setup.tool_schemas or [], self.thread)
-        self.chat = Chat(number, host.setup.max_total_tokens, host.outbox.put, host.open_address, self.cancel)
-        # Any thread may set these.
-        self.cancelled = Future[None]()
-        self.released = Future[None]()
-
-    def cancel(self) -> None:
-        _set(self.cancelled)
-
-    def free_thread(self) -> OwnThread:
-        """The episode's own, unless a call hangs in it."""
-        if self.thread.has_abandoned_call:
-            self.thread.close()
-            self.thread = OwnThread()
-        return self.thread
-
-    async def run(self, row: dict[str, Any]) -> None:
-        EPISODE.set(self.number)
-        cancelled: asyncio.Future[Any] = asyncio.wrap_future(self.cancelled)
-        playing = asyncio.create_task(self._play(row))
-        await asyncio.wait([playing, cancelled], return_when=asyncio.FIRST_COMPLETED)
-        if playing.done():
-            finished = playing.result()
-        else:
-            finished = self._finished(returned=None)
-            playing.cancel()
-            await asyncio.wait([playing], timeout=UNWIND_SECONDS)
-        self.chat.end()
-        if self.chat.has_address and self.host.endpoint:
-            self.host.endpoint.forget(self.chat)
-        self.host.outbox.put(finished)
-        if self.host.setup.environment_rewards:
-            await asyncio.wait([asyncio.wrap_future(self.released), cancelled], return_when=asyncio.FIRST_COMPLETED)
-        error = await self._close_environment()
-        self.thread.close()
-        del self.host.episodes[self.number]
-        self.host.outbox.put(EpisodeClosed(self.number, error))
-
-    async def _play(self, row: dict[str, Any]) -> EpisodeFinished:
-        try:
-            return self._finished(
-                await self.thread.call(self.host.program.agent or self.tool_loop.play, row, self.chat)
-            )
-        except BaseException as error:  # sys.exit() and a cancellation too
-            # Through the address, a limit comes as whatever the agent's client makes of an HTTP error.
-            if self.chat.refusals and (self.chat.has_address or _comes_from_a_limit(error)):
-                return self._finished(returned=None)
-            return EpisodeFinished(self.number, "error", users_traceback(error), tool_errors=self.tool_loop.tool_errors)
-
-    def _finished(self, returned: Any) -> EpisodeFinished:
-        finished = EpisodeFinished(self.number, outcome=outcome_of(returned), tool_errors=self.tool_loop.tool_errors)
-        if self.chat.refusals:
-            finished = finished._replace(ending=self.chat.refusals[-1].ending, why=self.chat.refusals[-1].why)
-        if finished.outcome.failure and finished.ending in SCORED_ENDINGS:
-            finished = finished._replace(ending="error", why=finished.outcome.failure)
-        return finished
-
-    async def _close_environment(self) -> str:
-        """Returns its error, if it has one."""
-        if self.tool_loop.making:
-            await asyncio.wait([self.tool_loop.making])
-        try:
-            if hasattr(self.tool_loop.environment, "close"):
-                await self.free_thread().call(self.tool_loop.environment.close)
-        except BaseException as error:
-            return users_traceback(error)
-        return ""
-
-
-def _set(flag: Future[None]) -> None:
-    with contextlib.suppress(InvalidStateError):
-        flag.set_result(None)
-
-
-def _comes_from_a_limit(error: BaseException | None) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(_comes_from_a_limit, error.exceptions))
-    return isinstance(error, LimitReachedError) or (error is not None and _comes_from_a_limit(error.__cause__))

@@ -31,28 +31,32 @@ class LoopWatch:
         threading.Thread(target=self._watch, name="loop-watch", daemon=True).start()
 
     def _watch(self) -> None:
-        main_thread = threading.main_thread().ident
-        assert main_thread
         while True:
             time.sleep(BLOCKED_SECONDS / 2)
-            has_turned = threading.Event()
-            self.loop.call_soon_threadsafe(has_turned.set)
+            self._report_until_the_loop_responds()
+
+    def _report_until_the_loop_responds(self) -> None:
+        """It is blocked if it runs the same task at two checks in a row."""
+        main_thread = threading.main_thread().ident
+        assert main_thread
+        has_responded = threading.Event()
+        self.loop.call_soon_threadsafe(has_responded.set)
+        task = asyncio.current_task(self.loop)
+        blocker = None
+        while not has_responded.wait(BLOCKED_SECONDS):
+            earlier_task = task
             task = asyncio.current_task(self.loop)
-            blocker = None
-            while not has_turned.wait(BLOCKED_SECONDS):
-                earlier_task = task
-                task = asyncio.current_task(self.loop)
-                if task is None or task is not earlier_task:
-                    continue  # the loop is busy, and not blocked
-                if (episode := task.get_context().get(EPISODE)) != blocker:
-                    blocker = episode
-                    where = traceback.format_stack(sys._current_frames()[main_thread], limit=2)
-                    self.send(LoopBlocked(blocker, "".join(where).rstrip()))
-                if blocker is not None and self.is_cancelled(blocker):
-                    self.to_interrupt = task
-                    signal.pthread_kill(main_thread, INTERRUPT)
-            if blocker is not None:
-                self.send(LoopBlocked(None))
+            if task is None or task is not earlier_task:
+                continue  # the loop is busy, and not blocked
+            if (episode := task.get_context().get(EPISODE)) != blocker:
+                blocker = episode
+                where = traceback.format_stack(sys._current_frames()[main_thread], limit=2)
+                self.send(LoopBlocked(blocker, "".join(where).rstrip()))
+            if blocker is not None and self.is_cancelled(blocker):
+                self.to_interrupt = task
+                signal.pthread_kill(main_thread, INTERRUPT)
+        if blocker is not None:
+            self.send(LoopBlocked(None))
 
     def _on_signal(self, _number: int, _frame: FrameType | None) -> None:
         task = self.to_interrupt

@@ -7,9 +7,10 @@ import numpy as np
 
 from grpo.data.chat_format import BREAK, ChatFormat
 from grpo.data.prompts import Prompt, Tokenizer
-from grpo.episodes.agent_pool import POLL_SECONDS, AgentPool
+from grpo.episodes.agent_pool import AgentPool
 from grpo.episodes.dialogue import Dialogue
 from grpo.episodes.episode_setup import EpisodeSetup
+from grpo.episodes.episode_worker import POLL_SECONDS
 from grpo.episodes.protocol import EpisodeFinished, TurnRequest
 from megatron_bridge.errors import UserError
 

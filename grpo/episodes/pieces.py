@@ -14,8 +14,9 @@ class Piece:
     # One value for each token after the prompt.
     loss_mask: list[bool] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    routes: list[TokenArray] = field(default_factory=list)  # by turn; together, all those tokens but the last
     finish_reason: str = "stop"
+    # With --router-replay, each turn's [tokens, expert layers, top k]: all tokens after the prompt but the last.
+    routes: list[TokenArray] = field(default_factory=list)
 
     @staticmethod
     def starting_with(prompt_ids: list[int]) -> "Piece":

@@ -47,7 +47,7 @@ class StartEpisode(NamedTuple):
 
 class TurnAnswer(NamedTuple):
     episode: int
-    request: int
+    number: int  # of the request
     answer: Reply | Refusal
 
 
@@ -72,18 +72,22 @@ class ReleaseEnvironment(NamedTuple):
 
 class TurnRequest(NamedTuple):
     episode: int
-    request: int  # tells it from the episode's others, which may be under way too
+    number: int  # tells it from the episode's others, which may be under way too
     messages: Messages | None  # None for the row's prompt, to which the reply is plain text
     tools: ToolSchemas | None = None
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
+
+    @property
+    def is_single_turn(self) -> bool:
+        return self.messages is None
 
 
 class TurnAbandoned(NamedTuple):
     """The agent no longer waits for the reply."""
 
     episode: int
-    request: int
+    number: int  # of the request
 
 
 class EpisodeFinished(NamedTuple):

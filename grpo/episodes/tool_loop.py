@@ -9,28 +9,28 @@ from typing import Any
 
 from grpo.data.messages import Messages, ToolSchemas
 from grpo.episodes.chat import Chat
-from grpo.episodes.own_thread import OwnThread
-from grpo.episodes.program import Program, tool_methods
+from grpo.episodes.episode_thread import EpisodeThread
+from grpo.episodes.user_code import UserCode, tool_methods
 from grpo.types import LimitReachedError
 
 
 class ToolLoop:
     """Of one episode."""
 
-    def __init__(self, program: Program, schemas: ToolSchemas, thread: OwnThread) -> None:
-        self.make_environment = program.make_environment
+    def __init__(self, user_code: UserCode, schemas: ToolSchemas, thread: EpisodeThread) -> None:
+        self.make_environment = user_code.make_environment
         self.schemas = schemas
         self.thread = thread
-        self.functions: list[Callable[..., Any]] = list(program.tools)
+        self.functions: list[Callable[..., Any]] = list(user_code.tools)
         self.environment: Any = None
-        self.making: asyncio.Task[None] | None = None  # the environment, which outlasts a cancellation to be closed
+        self.environment_task: asyncio.Task[None] | None = None  # makes it, even if the episode is cancelled
         self.tool_errors = 0
 
     async def play(self, row: dict[str, Any], chat: Chat) -> Any:
         messages = [dict(message) for message in row["prompt"]]
         if self.make_environment:
-            self.making = asyncio.create_task(self._make(self.make_environment))
-            await asyncio.shield(self.making)
+            self.environment_task = asyncio.create_task(self._make(self.make_environment))
+            await asyncio.shield(self.environment_task)
             self.functions += [getattr(self.environment, name) for name in tool_methods(type(self.environment))]
             await self._reset(row, messages)
         with contextlib.suppress(LimitReachedError):  # the episode is then scored as it stands

@@ -36,16 +36,14 @@ class PlayedEpisode(NamedTuple):
 
 def played_episode(episode: LiveEpisode, finished: EpisodeFinished, owner: int) -> PlayedEpisode:
     dialogue = episode.dialogue
-    if not dialogue.turns and finished.ending == "done":
-        finished = finished._replace(ending="error", why="The agent returned without a reply of the model's.")
-    elif not dialogue.turns and finished.ending in SCORED_ENDINGS:
-        finished = finished._replace(ending="prompt_too_long")
+    if not dialogue.turns:
+        finished = _as_a_failure(finished)
     pieces = dialogue.pieces or [_piece_without_a_turn(dialogue)]
     rollouts = [_rollout(episode, piece, number) for number, piece in enumerate(pieces)]
 
     text = dialogue.turns[-1].reply["content"] if dialogue.turns else ""
     messages = None
-    if dialogue.turns and dialogue.turns[-1].context.request.messages is None:  # a single turn, shown as plain text
+    if dialogue.turns and dialogue.turns[-1].context.request.is_single_turn:  # shown as plain text
         rollouts = [replace(rollouts[0], prompt=dialogue.prompt.text, completion=text)]
     else:
         if dialogue.turns:
@@ -66,10 +64,19 @@ def played_episode(episode: LiveEpisode, finished: EpisodeFinished, owner: int) 
         messages=messages and _after_the_prompt(messages, dialogue.prompt.messages),
         episode=finished.episode,
         own_outcome=finished.outcome,
-        met_a_limit=finished.ending != "done",
+        met_a_limit=finished.ending in ("max_turns", "max_tokens"),
         failure="" if finished.ending in SCORED_ENDINGS else f"The episode failed ({finished.ending}). {finished.why}",
     )
     return PlayedEpisode(rollouts, to_score)
+
+
+def _as_a_failure(finished: EpisodeFinished) -> EpisodeFinished:
+    """Of an episode in which the model has said nothing."""
+    if finished.ending == "done":
+        return finished._replace(ending="error", why="The agent returned without a reply of the model's.")
+    if finished.ending in SCORED_ENDINGS:
+        return finished._replace(ending="prompt_too_long")
+    return finished
 
 
 def _piece_without_a_turn(dialogue: Dialogue) -> Piece:

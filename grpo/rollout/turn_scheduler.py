@@ -1,6 +1,5 @@
 """Taking episodes' turns through the engine. A turn is submitted as soon as it is asked for, and waits for no other."""
 
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from grpo.config.parts import SamplingParams
 from grpo.data.chat_format import ChatFormat, TemplateError
 from grpo.data.prompts import Prompt
 from grpo.episodes.agents import Agents
-from grpo.episodes.dialogue import Dialogue, TurnContext
+from grpo.episodes.dialogue import Dialogue
 from grpo.episodes.protocol import (
     AgentEvent,
     EpisodeFinished,
@@ -23,8 +22,10 @@ from grpo.episodes.protocol import (
     TurnAnswer,
     TurnRequest,
 )
+from grpo.episodes.turn_context import TurnContext
 from grpo.rollout.assignment import request_seed
 from grpo.rollout.vllm.engine import Engine, GenerationRequest
+from grpo.types import Completion
 
 IDLE_SECONDS = 0.1  # that an idle rank waits for its agents, before it looks for a request to stop
 IDLE_SECONDS_WITH_PEERS = 0.005  # a peer's next turn needs this rank too
@@ -76,14 +77,9 @@ class TurnScheduler:
             else:
                 self._handle(self.agents.events(0))
 
-            completions = self.engine.step()
+            completions = self.engine.step()  # None if no rank of the replica has a request
             for request_id, completion in (completions or {}).items():
-                context = self.in_engine.pop(request_id)
-                episode = self.live[context.request.episode]
-                del episode.requests[context.request.request]
-                reply = episode.dialogue.add_turn(context, completion)
-                episode.used_tokens += reply.completion_tokens
-                self._answer(context.request, reply)
+                self._deliver(self.in_engine.pop(request_id), completion)
 
             if (waiting or self.agents.open_episodes) and not is_stopped and should_stop():
                 is_stopped = True
@@ -114,8 +110,8 @@ class TurnScheduler:
                 if refusal := self._submit(episode, event):
                     self._answer(event, refusal)
             elif isinstance(event, TurnAbandoned):
-                if event.request in episode.requests:
-                    self._abort([episode.requests.pop(event.request)])
+                if event.number in episode.requests:
+                    self._abort([episode.requests.pop(event.number)])
                     episode.submitted_turns -= 1
                     self._answer(event, Refusal("error", "The turn was abandoned."))
             else:
@@ -131,12 +127,14 @@ class TurnScheduler:
         except TemplateError as error:
             return Refusal("error", str(error))
         tokens = len(context.ids)
-        if not episode.used_tokens and tokens > params.max_prompt_tokens:
+        is_first_turn = episode.used_tokens == 0
+        if is_first_turn and tokens > params.max_prompt_tokens:
             why = f"Its first prompt has {tokens} tokens, and --max-prompt-tokens is {params.max_prompt_tokens}."
             return Refusal("prompt_too_long", why)
-        if max(context.ids, default=sys.maxsize) >= self.chat_format.tokenizer.model_vocab:
+        if not context.ids or max(context.ids) >= self.chat_format.tokenizer.model_vocab:
             return Refusal("error", "The dialogue gives no tokens, or ids beyond the model's.")
-        episode.used_tokens = episode.used_tokens or tokens
+        if is_first_turn:
+            episode.used_tokens = tokens
         # An agent that forgets its history has a short context, and must still come to an end.
         room = params.max_total_tokens - max(tokens, episode.used_tokens)
         if room < 1:
@@ -147,7 +145,7 @@ class TurnScheduler:
         piece = episode.dialogue.piece_before(context)
         generation = GenerationRequest(
             prompt_ids=np.array(context.ids, np.int32),
-            seed=request_seed(params.seed, self.step, episode.group, episode.sample, turn=request.request),
+            seed=request_seed(params.seed, self.step, episode.group, episode.sample, turn=request.number),
             max_tokens=min(params.max_new_tokens, room, request.max_tokens or room),
             temperature=params.temperature,
             top_p=params.top_p,
@@ -156,12 +154,19 @@ class TurnScheduler:
         )
         request_id = self.engine.submit(generation)
         self.in_engine[request_id] = context
-        episode.requests[request.request] = request_id
+        episode.requests[request.number] = request_id
         episode.submitted_turns += 1
         return None
 
+    def _deliver(self, context: TurnContext, completion: Completion) -> None:
+        episode = self.live[context.request.episode]
+        del episode.requests[context.request.number]
+        reply = episode.dialogue.add_turn(context, completion)
+        episode.used_tokens += reply.completion_tokens
+        self._answer(context.request, reply)
+
     def _answer(self, request: TurnRequest | TurnAbandoned, answer: Reply | Refusal) -> None:
-        self.agents.answer(TurnAnswer(request.episode, request.request, answer))
+        self.agents.answer(TurnAnswer(request.episode, request.number, answer))
 
     def _abort(self, request_ids: list[str]) -> None:
         self.engine.abort(request_ids)

@@ -51,7 +51,7 @@ class DemonstrationGenerator:
                 prompt_ids=ids[:first],
                 completion_ids=ids[first:],
                 loss_mask=loss_mask[first:],
-                reward=1.0,
+                reward=1.0,  # with no baseline, it is the advantage too
                 counts=counts,
                 prompt=decode(ids[:first].tolist()),
                 completion=decode(ids[first:].tolist()),

@@ -52,5 +52,7 @@ def test_a_shared_history_is_computed_once(rollouts, models):
     sequences = {}
     for number, one in enumerate(rollouts):
         loss_mask = np.concatenate([np.zeros(len(one.prompt_ids), bool), one.loss_mask])
-        sequences[number] = Sequence(token_ids=np.concatenate([one.prompt_ids, one.completion_ids]), loss_mask=loss_mask)
+        sequences[number] = Sequence(
+            token_ids=np.concatenate([one.prompt_ids, one.completion_ids]), loss_mask=loss_mask
+        )
     assert packer.pack(sequences, segments).real_rows == sum(segment.rows for segment in segments) == 40 + 3 * 2

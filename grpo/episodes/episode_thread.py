@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 
-class OwnThread:
+class EpisodeThread:
     """One for each episode, started when it is first needed. So an environment may keep a sqlite connection."""
 
     def __init__(self) -> None:
@@ -22,8 +22,11 @@ class OwnThread:
         return not all(call.done() for call in self.abandoned_calls)
 
     async def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        """Code that awaits runs on the process's one event loop, since async clients stay bound to their first."""
-        if inspect.iscoroutinefunction(function) and _awaits(getattr(function, "__code__", None)):
+        """A plain function runs in this thread, and so does an async one that has no `await`.
+
+        One that has runs on the process's one event loop, since async clients stay bound to their first.
+        """
+        if inspect.iscoroutinefunction(function) and _contains_await(getattr(function, "__code__", None)):
             return await function(*arguments, **keywords)
         call = functools.partial(function, *arguments, **keywords)
         running = self.executor.submit(_call_in_thread, call, asyncio.get_running_loop())
@@ -45,7 +48,7 @@ def _call_in_thread(function: Callable[[], Any], loop: asyncio.AbstractEventLoop
         result = function()
     except StopIteration as error:  # which a future can't carry
         raise RuntimeError("StopIteration") from error
-    if inspect.iscoroutine(result) and not _awaits(result.cr_code):
+    if inspect.iscoroutine(result) and not _contains_await(result.cr_code):
         return _run_without_waiting(result, loop)
     return result
 
@@ -62,5 +65,6 @@ def _run_without_waiting(coroutine: Coroutine[Any, Any, Any], loop: asyncio.Abst
 
 
 @functools.cache
-def _awaits(code: CodeType | None) -> bool:
+def _contains_await(code: CodeType | None) -> bool:
+    """`await`, `async with` and `async for` each compile to SEND."""
     return code is not None and any(instruction.opname == "SEND" for instruction in dis.get_instructions(code))

@@ -16,7 +16,7 @@ from megatron_bridge.errors import UserError
 NOT_TOOLS = ("reset", "get_reward", "close")  # of an environment's public methods
 
 
-class Program:
+class UserCode:
     def __init__(self, setup: EpisodeSetup) -> None:
         settings = setup.settings
         self.tools = [_load("--tools", spec, setup) for spec in settings.tools]

@@ -1,0 +1,193 @@
+"""An agent's messages -> the ids for its next turn, in which earlier replies are as they were sampled.
+
+To find where a reply ends in the template's text, the messages are rendered with MARK (here |) after it:
+
+    <user>2 * 3?<end><assistant>call(2, 3)|<end><tool>6<end><assistant>
+
+If the text before the mark is what the model has seen and said, its ids are known, and only the rest is tokenized.
+Otherwise the history was rewritten. All of it is then tokenized, but for what is left of each reply.
+"""
+
+import bisect
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from grpo.data.chat_format import MARK, ChatFormat, TemplateError, without_spaces
+from grpo.data.messages import Messages, ToolSchemas
+from grpo.data.prompts import Prompt, ends_in_thinking
+from grpo.episodes.protocol import Reply, TurnRequest
+
+
+@dataclass(frozen=True, kw_only=True)
+class TurnContext:
+    """What the model is given for one turn."""
+
+    request: TurnRequest
+    messages: Messages
+    text: str  # as the template renders the messages
+    ids: list[int]  # with earlier replies as they were sampled
+    starts_in_thinking: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    context: TurnContext
+    reply: Reply
+    sampled_ids: list[int]  # without the end token
+    end_token: list[int]  # empty if the turn ended otherwise
+    sampled_text: str  # with the calls, as the model wrote them
+
+
+@dataclass(frozen=True)
+class ContextBuilder:
+    chat_format: ChatFormat
+    prompt: Prompt
+    turns: list[Turn]  # so far
+
+    def context_for(self, request: TurnRequest) -> TurnContext:
+        """Raises TemplateError if the model would not see the messages as they are."""
+        prompt = self.prompt
+        if request.messages is None:
+            return TurnContext(
+                request=request,
+                messages=prompt.messages,
+                text=prompt.text,
+                ids=prompt.ids.tolist(),
+                starts_in_thinking=prompt.ends_in_thinking,
+            )
+        messages = request.messages
+        tools = request.tools
+        self.chat_format.check_shows(messages, tools)
+        text = self._render(messages, tools)
+        handed_back = self._handed_back(messages)
+        ids = self._ids_by_appending(messages, tools, text, handed_back)
+        if ids is None:
+            ids = self._ids_by_rendering(messages, tools, text, handed_back)
+        return TurnContext(
+            request=request, messages=messages, text=text, ids=ids, starts_in_thinking=ends_in_thinking(text, messages)
+        )
+
+    def _render(self, messages: Messages, tools: ToolSchemas | None) -> str:
+        """Special tokens in what tools and environments say are plain text. The row's prompt may have real ones."""
+        escaped = []
+        for message in messages:
+            if message["role"] in ("tool", "user") and message not in self.prompt.messages:
+                message = message | {"content": self.chat_format.as_plain_text(message["content"])}
+            escaped.append(message)
+        return self.chat_format.render(escaped, tools)
+
+    def _handed_back(self, messages: Messages) -> dict[int, Turn]:
+        """The turns whose replies are among the messages, by their place there."""
+        found = {}
+        for place, message in enumerate(messages):
+            if message["role"] != "assistant" or self.prompt.messages[place : place + 1] == [message]:
+                continue
+            alike = [turn for turn in self.turns if _is_reply(message, turn.reply)]
+            in_its_place = [turn for turn in alike if turn.context.messages == messages[:place]]
+            if alike:
+                found[place] = (in_its_place or alike)[-1]
+        return found
+
+    def _ids_by_appending(
+        self, messages: Messages, tools: ToolSchemas | None, text: str, handed_back: dict[int, Turn]
+    ) -> list[int] | None:
+        """The latest turn's ids, and then the new messages'. None if anything before those has changed."""
+        if not handed_back:
+            return None
+        place = max(handed_back)
+        turn = handed_back[place]
+        if turn.context.messages != messages[:place]:
+            return None
+        before = messages[:place]
+        marked = _marked(turn)
+        if before[-1]["role"] == "assistant":  # the turn has continued that message
+            marked["content"] = before.pop()["content"] + marked["content"]
+        try:
+            head, *tails = self._render([*before, marked, *messages[place + 1 :]], tools).split(MARK)
+        except TemplateError:
+            return None
+        # Templates trim a reply, and the model has seen it untrimmed: that is no change of history.
+        is_unchanged = without_spaces(head) == without_spaces(turn.context.text + turn.sampled_text)
+        if len(tails) != 1 or not is_unchanged or not text.endswith(tails[0]):
+            return None
+        return turn.context.ids + turn.sampled_ids + self._ids_after(turn, tails[0])
+
+    def _ids_by_rendering(
+        self, messages: Messages, tools: ToolSchemas | None, text: str, handed_back: dict[int, Turn]
+    ) -> list[int]:
+        """What the template keeps of each reply still has its sampled ids."""
+        # Some templates refuse a tool's result unless the call before it is given as one.
+        without_calls = {place: turn for place, turn in handed_back.items() if "tool_calls" not in turn.reply}
+        for turns in (handed_back, without_calls):
+            if not turns:
+                break
+            marked = [_marked(turns[place]) if place in turns else message for place, message in enumerate(messages)]
+            try:
+                parts = self._render(marked, tools).split(MARK)
+            except TemplateError:
+                continue
+            if len(parts) == len(turns) + 1:
+                return self._spliced(parts, list(turns.values()))
+        return self.chat_format.encode(text, is_start=True)
+
+    def _spliced(self, parts: list[str], turns: list[Turn]) -> list[int]:
+        """Each part but the last ends with a turn's reply, or with as much of it as the template has kept."""
+        ids: list[int] = []
+        for previous, part, turn in zip([None, *turns], parts, [*turns, None], strict=True):
+            kept = self._longest_kept_suffix(turn, part) if turn else _Kept([], "")
+            between = part.removesuffix(kept.text)
+            if previous is None:
+                ids += self.chat_format.encode(between, is_start=True)
+            else:
+                ids += self._ids_after(previous, between)
+            ids += kept.ids
+        return ids
+
+    def _longest_kept_suffix(self, turn: Turn, text: str) -> "_Kept":
+        """The most of a reply's last ids that the text ends with."""
+
+        def end_from(first: int) -> _Kept:
+            return _Kept(turn.sampled_ids[first:], self.chat_format.decode(turn.sampled_ids[first:]))
+
+        def is_kept(first: int) -> bool:
+            return text.endswith(end_from(first).text.lstrip("\ufffd"))  # an id may be part of a character
+
+        if text.endswith(turn.sampled_text):
+            return _Kept(turn.sampled_ids, turn.sampled_text)
+        first = bisect.bisect_left(range(len(turn.sampled_ids)), True, key=is_kept)
+        while not text.endswith(end_from(first).text):
+            first += 1
+        return end_from(first)
+
+    def _ids_after(self, turn: Turn, text: str) -> list[int]:
+        """`text` begins with the template's end of turn. The end token that was sampled stands for the template's."""
+        ids = self.chat_format.encode(text, is_start=False)
+        if not ids:
+            return []  # the reply is to be continued
+        if turn.end_token and (ids[0] in self.chat_format.tokenizer.end_tokens or self._is_end_of_turn(ids[0])):
+            del ids[0]
+        return turn.end_token + ids
+
+    def _is_end_of_turn(self, token: int) -> bool:
+        """Of a base model, whose config knows only the end of a document."""
+        text = self.chat_format.decode([token])
+        return token in self.chat_format.special_ids and re.search("end|eo[tm]", text) is not None
+
+
+class _Kept(NamedTuple):
+    ids: list[int]
+    text: str
+
+
+def _marked(turn: Turn) -> dict[str, Any]:
+    return {"role": "assistant", "content": turn.sampled_text + MARK}
+
+
+def _is_reply(message: dict[str, Any], reply: Reply) -> bool:
+    """It may have lost its calls on the way, but not have others."""
+
+    def calls_of(holder: dict[str, Any]) -> list[tuple[str, Any]]:
+        return [(call["function"]["name"], call["function"]["arguments"]) for call in holder.get("tool_calls", [])]
+
+    return bool(message["content"] == reply["content"] and calls_of(message) in ([], calls_of(reply)))
