@@ -50,7 +50,7 @@ def assert_has_all_of(ours, theirs):
     for our_line, their_line in zip(ours, theirs, strict=True):
         assert their_line.keys() <= our_line.keys()
         for key, value in their_line.items():
-            if isinstance(value, str):
+            if isinstance(value, str) or key == "messages":
                 assert our_line[key] == value
             elif not key.startswith(runs.UNREPEATABLE):
                 assert our_line[key] == pytest.approx(value, rel=1e-3, abs=1e-5), key

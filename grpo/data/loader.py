@@ -103,9 +103,8 @@ class DataLoader:
             self.position += 1
             if prompt := self.prompts.get(self.order[at]):
                 drawn.append(prompt)
-        dropped = self.position - start - count
-        if dropped > len(self.prompts.bad_rows) and not self.has_warned_of_long_prompts:
-            flag = self.prompts.tokenizer.length_flag
-            log.warning("Prompts longer than %s are dropped. data/dropped_prompts counts them.", flag)
-            self.has_warned_of_long_prompts = True
-        return drawn, dropped
+            elif self.order[at] not in self.prompts.bad_rows and not self.has_warned_of_long_prompts:
+                flag = self.prompts.tokenizer.length_flag
+                log.warning("Prompts longer than %s are dropped. data/dropped_prompts counts them.", flag)
+                self.has_warned_of_long_prompts = True
+        return drawn, self.position - start - count
