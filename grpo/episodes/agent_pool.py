@@ -150,7 +150,7 @@ class AgentPool:
             self._finish_reward_call(worker, message.call, message.result)
         elif isinstance(message, LoopBlocked) and worker:
             worker.blocked_by = message.episode
-            if message.episode is not None:
+            if message.where:
                 advice = "Await it, or move it to a plain function, which gets a thread."
                 self._warn_once("Async code blocks the other episodes of its process.", f"{advice}\n{message.where}")
         elif isinstance(message, ReleaseEnvironment) and message.episode in self.lost_while_scored:

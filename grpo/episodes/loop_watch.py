@@ -50,8 +50,7 @@ class LoopWatch:
                 continue  # the loop is busy, and not blocked
             if (episode := task.get_context().get(EPISODE)) != blocker:
                 blocker = episode
-                where = traceback.format_stack(sys._current_frames()[main_thread], limit=2)
-                self.send(LoopBlocked(blocker, "".join(where).rstrip()))
+                self.send(LoopBlocked(blocker, _where(sys._current_frames()[main_thread])))
             if blocker is not None and self.is_cancelled(blocker):
                 self.to_interrupt = task
                 signal.pthread_kill(main_thread, INTERRUPT)
@@ -63,3 +62,11 @@ class LoopWatch:
         self.to_interrupt = None
         if task is not None and task is asyncio.current_task(self.loop):
             raise asyncio.CancelledError
+
+
+def _where(frame: FrameType) -> str:
+    """Empty for an import, which happens once and is no fault of the user's."""
+    stack = traceback.extract_stack(frame)
+    if any("importlib" in entry.filename for entry in stack):
+        return ""
+    return "".join(traceback.format_list(stack[-2:])).rstrip()

@@ -13,7 +13,7 @@ import user_script
 from ranks import ROOT, on_ranks
 
 
-@pytest.mark.parametrize("ranks", [None, 2], ids=["python", "torchrun"])
+@pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.slow)], ids=["python", "torchrun"])
 def test_a_script_trains_twice_and_survives_a_bad_layout(models, tmp_path, ranks):
     start = runs.torchrun(ranks) if ranks else [sys.executable]
     layout = dict(tp=2, rollout_tp=2) if ranks else {}

@@ -108,6 +108,7 @@ def test_the_cap_is_for_all_ranks_together(cap, keeps_groups_whole):
     assert cap is None or sum(share.most_open for share in busy) <= cap
 
 
+@pytest.mark.slow
 def test_2000_episodes_at_once_take_level_memory_and_leave_nothing(chat_model, record_property):
     this = psutil.Process()
     before = (set(this.children(recursive=True)), set(threading.enumerate()), this.num_fds())

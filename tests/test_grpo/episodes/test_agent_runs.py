@@ -39,6 +39,7 @@ def test_three_slow_turns_at_rollout_tp_2(talker, tmp_path):
     check_logprobs(talker, runs.rollouts(tmp_path / "run", 1))
 
 
+@pytest.mark.slow
 def test_random_tools_with_one_replica_that_makes_no_calls(talker, tmp_path):
     """Two replicas of two ranks. With a cap of 2, ranks 2 and 3 own no episode at all."""
     settings = dict(tools=f"{CODE}:roll", max_turns=4, max_concurrent_episodes=2, group_size=6, rollout_tp=2)
@@ -106,6 +107,7 @@ def test_a_turns_routes_survive_the_next_and_pieces_train_right(tmp_path):
     assert loop.gradient_error(tmp_path / "run", 1, tiny.load(source)) < loop.TOLERANCE
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_during_episodes_resumes(talker, tmp_path):
     notes = tmp_path / "notes"
     notes.touch()

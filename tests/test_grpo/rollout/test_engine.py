@@ -57,7 +57,8 @@ def keep_cached_prefixes():
         ("qwen3_moe", 2, dict(ep=2, rollout_tp=2), 1.001),
         ("granitemoe", 1, dict(max_new_tokens=33), 1.001),  # long enough for packed weights
         ("nemotron_h", 2, dict(tp=2), 1.001),
-        ("qwen3_5", 1, {}, 1.05),  # vLLM runs these two only in bfloat16
+        # vLLM runs these two only in bfloat16.
+        pytest.param("qwen3_5", 1, {}, 1.05, marks=pytest.mark.slow),
         ("qwen3_5_moe", 1, {}, 1.05),
     ],
 )
@@ -213,6 +214,7 @@ def greedy_with_stock_vllm(folder, prompts):
     return [list(output.outputs[0].token_ids) for output in outputs]
 
 
+@pytest.mark.slow
 def test_greedy_output_is_that_of_the_export(models, tmp_path):
     """Tied head, experts and a frozen router, from a bfloat16 source; loaded by transformers and by stock vLLM."""
     source = models("granitemoe", dtype=torch.bfloat16)
