@@ -9,12 +9,25 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 ROOT = Path(__file__).parent.parent
 TEMPLATE = ROOT / "examples" / "chatml_tools.jinja"
 TAUGHT = ROOT / "runs" / "bench-tools"  # kept, since teaching takes minutes
 DEMONSTRATIONS = 128
 DELAYS_FILE = "BENCH_DELAYS_FILE"  # a variable; where it is set, the tool is slow, and notes each delay there
-DELAYS = random.Random()
+
+
+def draw_delay(call: str) -> float:
+    """Lognormal, with a median of 1 s. The nth time that a call is made, it takes as long under every trainer."""
+    from grpo.episodes.loop_watch import EPISODE
+
+    path = Path(os.environ[DELAYS_FILE])
+    with FileLock(path.with_suffix(".lock")), path.open("r+") as file:
+        made_before = sum(json.loads(line)["call"] == call for line in file)
+        seconds = random.Random(f"{call} {made_before}").lognormvariate(mu=0, sigma=1)
+        print(json.dumps({"call": call, "episode": EPISODE.get(None), "seconds": seconds}), file=file)
+    return seconds
 
 
 async def multiply(a: int, b: int) -> int:
@@ -25,12 +38,7 @@ async def multiply(a: int, b: int) -> int:
         b: Another.
     """
     if DELAYS_FILE in os.environ:
-        from grpo.episodes.loop_watch import EPISODE
-
-        seconds = DELAYS.lognormvariate(mu=0, sigma=1)
-        with open(os.environ[DELAYS_FILE], "a") as file:
-            print(json.dumps({"episode": EPISODE.get(None), "seconds": seconds}), file=file)
-        await asyncio.sleep(seconds)
+        await asyncio.sleep(draw_delay(f"{a} * {b}"))
     return a * b
 
 
