@@ -9,6 +9,7 @@ from typing import Any
 from grpo.data.messages import Messages, ToolSchemas
 from grpo.data.prompts import Tokenizer
 from grpo.data.tool_calls import CALL_FORMATS, GRANITE, HERMES, CallFormat, ToolCall
+from grpo.thinking import OPENS_THINKING
 from megatron_bridge.errors import UserError, shown
 
 # Unicode keeps these code points for a program's own use, so no text should have them.
@@ -153,6 +154,19 @@ class ChatFormat:
         question, _, result = _PROBE_DIALOGUE
         dialogue = [question, {"role": "assistant", "content": "text"}, {"role": "tool", "content": result["content"]}]
         return "tool" if result["content"] in self._probe(dialogue) else "user"
+
+    @functools.cached_property
+    def dropped_thinking_tag(self) -> str:
+        """Nemotron 3's template ends a prompt with <think>, and expects the reply to come back with that tag."""
+        question = _PROBE_DIALOGUE[0]
+        prompt = self._probe([question])
+        opening = re.search(rf"(?:{OPENS_THINKING.pattern})\s*\Z", prompt)
+        if not opening:
+            return ""
+        tag = opening[0]
+        reply = {"role": "assistant", "content": f"{MARK}{tag[0]}/{tag[1:]}probe answer"}
+        before_reply = self._probe([question, reply], is_finished=True).partition(MARK)[0]
+        return tag if before_reply + tag == prompt else ""
 
     def _format_of_rendered_call(self) -> CallFormat | None:
         text = self._rendered_call()

@@ -89,6 +89,11 @@ class ContextBuilder:
                 found[place] = (in_its_place or alike)[-1]
         return found
 
+    def _marked(self, turn: Turn) -> dict[str, Any]:
+        is_new_reply = turn.context.messages[-1]["role"] != "assistant"
+        opening = self.chat_format.dropped_thinking_tag if is_new_reply and turn.context.starts_in_thinking else ""
+        return {"role": "assistant", "content": opening + turn.sampled_text + MARK}
+
     def _ids_by_appending(
         self, messages: Messages, tools: ToolSchemas | None, text: str, handed_back: dict[int, Turn]
     ) -> list[int] | None:
@@ -100,7 +105,7 @@ class ContextBuilder:
         if turn.context.messages != messages[:place]:
             return None
         before = messages[:place]
-        marked = _marked(turn)
+        marked = self._marked(turn)
         if before[-1]["role"] == "assistant":  # the turn has continued that message
             marked["content"] = before.pop()["content"] + marked["content"]
         try:
@@ -122,7 +127,9 @@ class ContextBuilder:
         for turns in (handed_back, without_calls):
             if not turns:
                 break
-            marked = [_marked(turns[place]) if place in turns else message for place, message in enumerate(messages)]
+            marked = list(messages)
+            for place, turn in turns.items():
+                marked[place] = self._marked(turn)
             try:
                 parts = self._render(marked, tools).split(MARK)
             except TemplateError:
@@ -178,10 +185,6 @@ class ContextBuilder:
 class _Kept(NamedTuple):
     ids: list[int]
     text: str
-
-
-def _marked(turn: Turn) -> dict[str, Any]:
-    return {"role": "assistant", "content": turn.sampled_text + MARK}
 
 
 def _is_reply(message: dict[str, Any], reply: Reply) -> bool:

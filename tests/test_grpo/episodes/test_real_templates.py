@@ -31,6 +31,7 @@ JSON = '{"name": "add", "arguments": {"a": 3, "text": "  007"}}'
 XML = "<function=add>\n<parameter=a>\n3\n</parameter>\n<parameter=text>\n  007\n</parameter>\n</function>"
 CHATML = ["<|im_end|>", "<|im_start|>"]
 LLAMA = ["<|eot_id|>", "<|eom_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"]
+MISTRAL = ["</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"]
 # The special tokens, of which the first ends a turn; a call; an answer; and the pieces after a second question.
 CASES = {
     "qwen2_5": (CHATML, f"<tool_call>\n{JSON}\n</tool_call>", "It is 3.", 1),
@@ -42,6 +43,8 @@ CASES = {
     ),
     "qwen3_5_think": (CHATML, f"Hm.\n</think>\n\n<tool_call>\n{XML}\n</tool_call>", "So.\n</think>\n\nIt is 3.", 2),
     "qwen3_5_nothink": (CHATML, f"<tool_call>\n{XML}\n</tool_call>", "It is 3.", 2),
+    "nemotron_3_nano": (CHATML, f"Hm.\n</think>\n<tool_call>\n{XML}\n</tool_call>\n", "So.\n</think>\nIt is 3.", 2),
+    "mistral_medium_3_5": (MISTRAL, '[TOOL_CALLS]add[ARGS]{"a": 3, "text": "  007"}', "It is 3.", 1),
     "llama3_1": (LLAMA, JSON.replace("arguments", "parameters"), "It is 3.", 1),
     "granite": (["<|end_of_text|>"], f"<|tool_call|>[{JSON}]", "It is 3.", 1),
 }
@@ -61,6 +64,7 @@ def tokenizer_for(name, special, source, folder):
             [Split(Regex(PRETOKENIZE_REGEX), "isolated"), ByteLevel(add_prefix_space=False, use_regex=False)]
         )
         inner.add_special_tokens({"eos_token": special[0], "additional_special_tokens": special})
+        inner.add_tokens(["<think>", "</think>"])
     inner.save_pretrained(folder)
     source = replace(source, folder=folder, architecture=replace(source.architecture, vocab=len(inner)))
     return Tokenizer(source, DataSettings(), tools=TOOLS)
@@ -82,6 +86,8 @@ def test_the_ids_are_those_of_a_full_render(name, models, tmp_path):
         completion = Completion(ids=ids, logprobs=np.zeros(len(ids)), finish_reason="stop", routed_experts=None)
         messages.append(dialogue.add_turn(context, completion))
         plain.append({"role": "assistant", "content": text} if name == "granite" else dict(messages[-1]))
+        if name == "nemotron_3_nano":  # its template wants the thinking whole
+            plain[-1]["content"] = "<think>\n" + plain[-1]["content"]
         return messages[-1]
 
     def say(message):
