@@ -7,6 +7,7 @@ from typing import Any
 Messages = list[dict[str, Any]]
 ToolSchemas = list[dict[str, Any]]  # in OpenAI's form
 
+_DEMONSTRATION_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -63,7 +64,12 @@ def checked_demonstration(name: str, messages: Any) -> Messages:
     """A stored dialogue. Parquet gives each call the arguments of all others, as nulls."""
     if isinstance(messages, list) and all(map(_is_message, messages)):
         messages = [message | {"tool_calls": _without_nulls(message.get("tool_calls"))} for message in messages]
-    return checked_messages(name, messages)
+    checked = checked_messages(name, messages)
+    for message in checked:
+        if message["role"] not in _DEMONSTRATION_ROLES:  # a reply by "Assistant" or "gpt" would not be trained on
+            roles = ", ".join(_DEMONSTRATION_ROLES)
+            raise ValueError(f"'{name}' has the role {message['role']!r:.40}. Rename it to one of {roles}")
+    return checked
 
 
 def _checked_call(name: str, call: Any) -> dict[str, Any]:

@@ -127,6 +127,13 @@ def test_thinking_that_a_later_turn_hides_is_still_trained(chat_model):
     assert trained_text(chat_model, record, template) == [f"a</think>b{END}", f"c</think>d{END}"]
 
 
+@pytest.mark.parametrize("role", ["Assistant", " assistant ", "gpt"])
+def test_a_reply_under_another_role_is_refused(chat_model, role):
+    record = {"messages": [user("q"), {"role": role, "content": "a"}, user("r"), assistant("b")]}
+    with pytest.raises(ValueError, match=f"has the role '{role}'. Rename it"):
+        trained_text(chat_model, record)
+
+
 @pytest.mark.parametrize(
     ("settings", "says"),
     [
