@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers as hf
-from huggingface_hub import snapshot_download
 from tokenizers import Regex
 from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
@@ -56,7 +55,7 @@ def tokenizer_for(name, special, source, folder):
     Text is split by Qwen's pattern, which like Llama's keeps the newlines at the end of a prompt apart from the reply.
     """
     model = "ibm-granite/granite-3.1-1b-a400m-instruct" if name == "granite" else "HuggingFaceTB/SmolLM2-135M-Instruct"
-    inner = hf.AutoTokenizer.from_pretrained(snapshot_download(model, allow_patterns=["*.json", "*.txt"]))
+    inner = hf.AutoTokenizer.from_pretrained(model)
     if name != "granite":
         trl = Path(importlib.util.find_spec("trl").origin).parent
         inner.chat_template = (trl / "chat_templates" / f"{name}.jinja").read_text()
