@@ -1,4 +1,7 @@
 BIN := .venv/bin
+# Each worker starts ranks of its own, and takes up to 5 GiB with them.
+WORKERS ?= 2
+PYTEST_IN_PARALLEL := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 .PHONY: setup setup-emulated setup-trl demo demo-tools lint lint-scripts format test test-emulated test-slow test-gpu gpu-report
 .PHONY: test-browser bench check-gpu-install
@@ -37,11 +40,11 @@ format: setup
 	$(BIN)/ruff check --fix .
 
 test: setup
-	$(BIN)/pytest -m "not slow and not emulated and not gpu and not te"
+	$(PYTEST_IN_PARALLEL) -m "not slow and not emulated and not gpu and not te"
 
 # Needs a C compiler.
 test-emulated: setup-emulated
-	$(BIN)/pytest -m "emulated and not slow"
+	$(PYTEST_IN_PARALLEL) -m "emulated and not slow"
 
 test-slow: setup-emulated setup-trl
 	$(BIN)/pytest -m slow

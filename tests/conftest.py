@@ -14,6 +14,14 @@ hypothesis.settings.load_profile("seeded")
 Baseline = namedtuple("Baseline", "folder settings printed")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_itemcollected(item):
+    """A file's tests share launches and fixtures, so one worker takes them all, or all of one emulated setup."""
+    emulated = item.get_closest_marker("emulated")
+    setup = emulated.kwargs.get("setup", "libraries") if emulated else "cpu"
+    item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{setup}"))
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """models(family, **changes) is the folder of a tiny checkpoint."""

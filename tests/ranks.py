@@ -1,11 +1,13 @@
 """Run a function on several ranks. They are forked from one process that has imported the libraries, which spares
 each rank the ten seconds and more that imports take."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import pickle
+import random
 import socket
 import sys
 import tempfile
@@ -32,9 +34,12 @@ def fork_under(environment):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It is below those that the kernel hands out, so another test's connection can't take it in the meantime."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def _rank(function, args, environment, folder, rank):
