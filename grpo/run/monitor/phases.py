@@ -36,8 +36,9 @@ class PhaseTimer:
         is_cuda = self.world.device.type == "cuda"
         if is_cuda:
             torch.cuda.reset_peak_memory_stats()
-        yield
-        self.world.synchronize()
+        with torch.profiler.record_function(f"phase/{name}"):
+            yield
+            self.world.synchronize()
         self.seconds[name] += time.monotonic() - self.current.since
         host_gib = psutil.Process().memory_info().rss / GIB
         peak_gib = self._device_peak() / GIB
