@@ -1,16 +1,18 @@
 """Which sequences go into which micro-batch of which rank. This needs their lengths, and none of their tokens."""
 
 import bisect
-import functools
 import heapq
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 from typing import NamedTuple
 
 from megatron_bridge.packing.sequence import SequenceShape, prefix_length
 
 Bundle = Mapping[int, SequenceShape]  # sequences, by their ids, that must be in one micro-batch
+
+PASS_COST = 1 / 16  # what a micro-batch is taken to cost beyond its rows, as a share of a full one
 
 
 class Capacity(NamedTuple):
@@ -32,10 +34,12 @@ class Segment(NamedTuple):
     rows: int  # at most: sequences that go on alike after their prompt share those rows too
     keys: int = 0  # at most: the rows that it would have if it shared none
     prefix_hashes: tuple[int, ...] = ()  # of its first sequence
+    bundles: tuple[Bundle, ...] = ()  # between which it can be split
 
     def joined(self, other: "Segment", new_rows: int) -> "Segment":
         sequence_ids = self.sequence_ids + other.sequence_ids
-        return Segment(sequence_ids, self.rows + new_rows, self.keys + other.keys, self.prefix_hashes)
+        bundles = self.bundles + other.bundles
+        return Segment(sequence_ids, self.rows + new_rows, self.keys + other.keys, self.prefix_hashes, bundles)
 
     def size_in(self, capacity: Capacity) -> float:
         return capacity.load_in_rows(self.rows, self.keys, len(self.sequence_ids))
@@ -52,6 +56,7 @@ def schedule(bundles: list[Bundle], ranks: int, capacity: Capacity, share_prefix
     With segments of 9, 6, 5, 4 and 2 rows, two ranks and room for 10, one micro-batch a rank is too few. Two each
     give [9], [6], [5] and [4, 2]. Rank 0 then gets [9] and [5], and rank 1 gets [6] and [4, 2].
 
+    A group is split between micro-batches where that saves some, and its prompt is short enough to compute twice.
     Only a bundle that is larger than the capacity makes a micro-batch that is.
     """
     segments = _segments(bundles, capacity, capacity.rows, share_prefixes)
@@ -59,7 +64,13 @@ def schedule(bundles: list[Bundle], ranks: int, capacity: Capacity, share_prefix
     if rows_of_rank < capacity.rows:  # a group is split where it would leave another rank without work
         segments = _segments(bundles, capacity, rows_of_rank, share_prefixes)
     segments.sort(key=lambda segment: -segment.size_in(capacity))
-    micro_batches = _fewest_micro_batches(segments, ranks, capacity)
+    fewest = _lower_bound(segments, ranks, capacity)
+    enough = max(1, math.ceil(len(segments) / ranks))  # one for each segment
+    micro_batches = _first_that_fits(lambda count: _fill(segments, count, capacity), ranks, fewest, enough + 1)
+    fill_split = partial(_fill_by_splitting, segments, capacity=capacity, share_prefixes=share_prefixes)
+    with_splits = _first_that_fits(fill_split, ranks, fewest, len(micro_batches) // ranks)
+    if with_splits and _cost(with_splits, capacity) < _cost(micro_batches, capacity):
+        micro_batches = with_splits
 
     # Ranks wait for each other in every round under EP, so each round takes micro-batches of like size.
     micro_batches.sort(key=_rows, reverse=True)
@@ -77,7 +88,12 @@ def _rows(segments: list[Segment]) -> int:
     return sum(segment.rows for segment in segments)
 
 
-def _segments(bundles: list[Bundle], capacity: Capacity, row_limit: int, share_prefixes: bool) -> list[Segment]:
+def _cost(micro_batches: list[MicroBatchPlan], capacity: Capacity) -> float:
+    """Their time, in rows."""
+    return sum(map(_rows, micro_batches)) + len(micro_batches) * PASS_COST * capacity.rows
+
+
+def _segments(bundles: Iterable[Bundle], capacity: Capacity, row_limit: float, share_prefixes: bool) -> list[Segment]:
     """Join neighbouring bundles that share a prompt, or a history."""
     segments: list[Segment] = []
     prompts: set[int] = set()  # of the last segment
@@ -104,6 +120,7 @@ def _segment_of(bundle: Bundle, share_prefixes: bool) -> Segment:
         rows=_new_rows(bundle, set(), None, share_prefixes),
         keys=sum(shape.tokens - 1 for shape in bundle.values()),
         prefix_hashes=first.prefix_hashes if share_prefixes else (),
+        bundles=(bundle,),
     )
 
 
@@ -138,6 +155,10 @@ class _OpenMicroBatch:
     def size(self) -> float:
         return self.capacity.load_in_rows(self.rows, self.keys, self.sequences)
 
+    def size_with(self, segment: Segment) -> float:
+        rows = self.rows + _rows_beyond(segment, self._prefixes)
+        return self.capacity.load_in_rows(rows, self.keys + segment.keys, self.sequences + len(segment.sequence_ids))
+
     def add(self, segment: Segment) -> None:
         hashes = segment.prefix_hashes
         new_rows = _rows_beyond(segment, self._prefixes)
@@ -160,21 +181,23 @@ def _rows_beyond(segment: Segment, prefixes: set[int]) -> int:
     return segment.rows - (prefix_length(known - 1) if known else 0)
 
 
-def _fewest_micro_batches(segments: list[Segment], ranks: int, capacity: Capacity) -> list[MicroBatchPlan]:
-    """A bisection of their number, which is a multiple of `ranks`. One for each segment is always enough."""
+def _lower_bound(segments: list[Segment], ranks: int, capacity: Capacity) -> int:
+    """The micro-batches that a rank would need if all were full."""
     prefixes: set[int] = set()
     distinct_rows = 0
     for segment in segments:
         distinct_rows += min(_rows_beyond(segment, prefixes), capacity.rows)
         prefixes.update(segment.prefix_hashes)
-    fewest = max(1, distinct_rows // (ranks * capacity.rows))
-    enough = max(1, math.ceil(len(segments) / ranks))
+    return max(1, math.ceil(distinct_rows / (ranks * capacity.rows)))
 
-    @functools.cache
-    def filled(per_rank: int) -> list[MicroBatchPlan]:
-        return _fill(segments, ranks * per_rank, capacity)
 
-    return filled(bisect.bisect_left(range(enough), True, lo=fewest, key=lambda per_rank: bool(filled(per_rank))))
+def _first_that_fits(
+    fill: Callable[[int], list[MicroBatchPlan]], ranks: int, start: int, stop: int
+) -> list[MicroBatchPlan]:
+    """Bisects the micro-batches of a rank, from `start` up to but not including `stop`. Empty if all are too few."""
+    filled = cache(lambda per_rank: fill(ranks * per_rank))
+    per_rank = bisect.bisect_left(range(stop), True, lo=start, key=lambda per_rank: bool(filled(per_rank)))
+    return filled(per_rank) if per_rank < stop else []
 
 
 def _fill(segments: list[Segment], count: int, capacity: Capacity) -> list[MicroBatchPlan]:
@@ -188,4 +211,30 @@ def _fill(segments: list[Segment], count: int, capacity: Capacity) -> list[Micro
         if size_before and size > capacity.rows:
             return []
         heapq.heapreplace(emptiest, (size, index))
+    return [filling.segments for filling in fillings]
+
+
+def _fill_by_splitting(
+    segments: list[Segment], count: int, capacity: Capacity, share_prefixes: bool
+) -> list[MicroBatchPlan]:
+    """As `_fill`, but a segment that does not fit leaves only enough for an even share, and its rest waits again."""
+    even_share = sum(segment.size_in(capacity) for segment in segments) / count
+    fillings = [_OpenMicroBatch(capacity) for _ in range(count)]
+    emptiest = [(0.0, index) for index in range(count)]
+    arrival = itertools.count()
+    largest = [(-segment.size_in(capacity), next(arrival), segment) for segment in segments]
+    while largest:
+        *_, segment = heapq.heappop(largest)
+        size_before, index = emptiest[0]
+        filling = fillings[index]
+        if size_before and filling.size_with(segment) > capacity.rows:
+            bundles = segment.bundles
+            row_limit = min(even_share, capacity.rows) - size_before
+            segment = _segments(bundles, capacity, row_limit, share_prefixes)[0]
+            if filling.size_with(segment) > capacity.rows:
+                return []
+            for rest in _segments(bundles[len(segment.bundles) :], capacity, capacity.rows, share_prefixes):
+                heapq.heappush(largest, (-rest.size_in(capacity), next(arrival), rest))
+        filling.add(segment)
+        heapq.heapreplace(emptiest, (filling.size, index))
     return [filling.segments for filling in fillings]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -103,6 +104,24 @@ def test_a_bundle_stays_in_one_micro_batch_whatever_the_budget():
     (micro_batches,) = schedule(bundles, 1, Capacity(16), True)
     together = [sorted(i for segment in segments for i in segment.sequence_ids) for segments in micro_batches]
     assert sorted(together) == [[0, 3], [1], [2, 4, 5]]
+
+
+@pytest.mark.parametrize(
+    ("prompt_tokens", "completion_tokens", "rows", "ranks", "passes"),
+    [
+        (100, 512, 16384, 1, 5),  # whole groups take 6
+        (100, 512, 8192, 1, 9),  # and 16
+        (100, 512, 8192, 2, 5),  # and 8
+        (3000, 150, 8192, 1, 16),  # fewer would compute long prompts twice
+    ],
+)
+def test_a_group_is_split_where_that_saves_passes(prompt_tokens, completion_tokens, rows, ranks, passes):
+    sequences = sequences_of([(prompt_tokens, [completion_tokens] * 8)] * 16)
+    plan = schedule(each_alone(sequences), ranks, Capacity(rows, keys_per_row=8), True)
+    assert [len(of_rank) for of_rank in plan] == [passes] * ranks
+    packed = [pack(sequences, segments, share_prefixes=True) for of_rank in plan for segments in of_rank]
+    assert max(len(micro_batch.tokens) for micro_batch in packed) <= rows
+    assert sorted(i for micro_batch in packed for i in micro_batch.sequence_ids) == list(sequences)
 
 
 def packed_rows(sequences):
