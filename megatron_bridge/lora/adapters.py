@@ -3,7 +3,7 @@
 import contextlib
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from megatron_bridge.lora.factors import Lora, is_adapter
+from megatron_bridge.lora.products import project_down, project_up
 from megatron_bridge.spec.sharding import Shard
 from megatron_bridge.spec.table import RowRange
 from megatron_bridge.weights.views import views_of
@@ -48,7 +49,7 @@ class Adapters:
             vars(parameter)["sequence_parallel"] = True
 
         if name == "lora_A" and not is_expert:
-            module.register_forward_hook(self._add)
+            module.forward = partial(self._adapted_forward, module, module.forward)
         elif name == "lora_A":
             module.register_forward_hook(partial(self._add_to_expert, a_is_cut=is_cut))
         elif name == "lora_A0":  # Transformer Engine's module of all experts gets one hook, at its first expert
@@ -79,16 +80,20 @@ class Adapters:
         yield
         self.enabled = True
 
-    def _add(self, module: Any, inputs: tuple[Tensor], outputs: Outputs) -> Outputs:
+    def _adapted_forward(
+        self, module: Any, frozen_forward: Callable[..., Outputs], x: Tensor, **kwargs: Any
+    ) -> Outputs:
         """The ranks exchange what the layer itself does, but at the adapter's rank and not at the hidden size."""
         if not self.enabled:
-            return outputs
-        low = inputs[0] @ module.lora_A.T * self.lora.scale
+            return frozen_forward(x, **kwargs)
+        x, low = project_down(x, module.lora_A)
+        output, bias = frozen_forward(x, **kwargs)
+        low = low * self.lora.scale
         if self.group.size() > 1 and _is_cut(module.lora_B):  # as the layer's outputs are
             low = tensor_parallel.gather_from_sequence_parallel_region(low, group=self.group)
         elif self.group.size() > 1 and _is_cut(module.lora_A):  # as its inputs are
             low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low, group=self.group)
-        return outputs[0] + low @ module.lora_B.T, outputs[1]
+        return project_up(output, low, module.lora_B), bias
 
     def _add_to_expert(self, module: Any, inputs: tuple[Tensor], outputs: Outputs, a_is_cut: bool) -> Outputs:
         if not self.enabled:
