@@ -2,6 +2,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: builtin:arithmetic
 system_prompt: Answer briefly.
+dtype: float32  # on a GPU too: in bfloat16, twenty steps this small learn far less
 steps: 20
 prompts_per_step: 4
 group_size: 8

@@ -1,5 +1,6 @@
 """An engine's options -> the arguments of vLLM's `LLM`, and the environment variables that choose its kernels."""
 
+import math
 import os
 from typing import Any
 
@@ -20,6 +21,8 @@ from megatron_bridge.spec.layers.delta_net import DeltaNet
 from megatron_bridge.spec.layers.latent_attention import LatentAttention
 
 BLACKWELL_MAJOR = 10  # of its compute capability
+LARGEST_DEFAULT_GRAPH = 512  # tokens, of the CUDA graphs that vLLM captures before Blackwell
+GRAPH_SIZE_STEP = 16  # between its larger graphs
 
 
 def engine_arguments(model: Architecture, options: EngineOptions, cuda: bool) -> dict[str, Any]:
@@ -38,21 +41,29 @@ def engine_arguments(model: Architecture, options: EngineOptions, cuda: bool) ->
         kv_cache_memory_bytes=options.cache_bytes,
         enable_prefix_caching=caches_prefixes(model, options.extra, options.routes, cuda),
         language_model_only=True,
+        scheduler_cls=f"grpo.rollout.vllm.{_scheduler(model, options, cuda)}",
     )
     arguments |= _on_gpu(model, options) if cuda else _on_cpu(model, options)
     if shares_states(model, options.extra):
-        arguments |= _sharing_states(options, cuda)
+        arguments.update(
+            enable_chunked_prefill=True,  # a prefill stops where its state is cached
+            prefix_match_unit=STATE_CACHE_INTERVAL["cuda" if cuda else "cpu"],
+        )
     return arguments | dict(options.extra)
 
 
-def _sharing_states(options: EngineOptions, cuda: bool) -> dict[str, Any]:
-    is_async = cuda and options.extra.get("async_scheduling") is not False
-    scheduler = "AsyncStateScheduler" if is_async else "StateScheduler"
-    return dict(
-        enable_chunked_prefill=True,  # a prefill stops where its state is cached
-        prefix_match_unit=STATE_CACHE_INTERVAL["cuda" if cuda else "cpu"],
-        scheduler_cls=f"grpo.rollout.vllm.state_scheduler.{scheduler}",
-    )
+def _scheduler(model: Architecture, options: EngineOptions, cuda: bool) -> str:
+    prefix = "Async" if _schedules_ahead(options, cuda) else ""
+    if shares_states(model, options.extra):
+        return f"state_scheduler.{prefix}StateScheduler"
+    window = model.shortest_window  # which frees the blocks that a sibling would start from
+    if not cuda and not model.recurrent and (window is None or window >= options.max_tokens):
+        return "cpu.group_scheduler.GroupScheduler"
+    return f"decode_scheduler.{prefix}DecodeScheduler"
+
+
+def _schedules_ahead(options: EngineOptions, cuda: bool) -> bool:
+    return cuda and options.extra.get("async_scheduling") is not False
 
 
 def _on_gpu(model: Architecture, options: EngineOptions) -> dict[str, Any]:
@@ -60,13 +71,24 @@ def _on_gpu(model: Architecture, options: EngineOptions) -> dict[str, Any]:
         enable_sleep_mode=options.sleeps,
         enable_return_routed_experts=options.routes,
         gpu_memory_utilization=0.1,  # with the cache's size given, this is only the share that must be free at first
+        async_scheduling=_schedules_ahead(options, cuda=True),
+        hf_overrides={"head_dtype": "float32"},  # the trainer does not round its logits either
     )
+    arguments |= _graphs_for_every_batch(options)
     if model.recurrent:
         arguments.update(mamba_ssm_cache_dtype="float32")  # as in the trainer's kernels, whatever config.json says
     if options.fp8:
         arguments.update(quantization="fp8_per_block", quantization_config={"ignore": list(NOT_QUANTIZED)})
         _choose_fp8_kernels()
     return arguments | _without_missing_flashinfer(model, options)
+
+
+def _graphs_for_every_batch(options: EngineOptions) -> dict[str, Any]:
+    """A decoding step of more sequences than the largest CUDA graph holds would launch each kernel from Python."""
+    is_users_choice = "capture_size" in str(options.extra)  # vLLM takes it in four ways, and refuses two at once
+    if options.max_sequences <= LARGEST_DEFAULT_GRAPH or is_users_choice:
+        return {}
+    return dict(max_cudagraph_capture_size=GRAPH_SIZE_STEP * math.ceil(options.max_sequences / GRAPH_SIZE_STEP))
 
 
 def _choose_fp8_kernels() -> None:
@@ -100,10 +122,6 @@ def _on_cpu(model: Architecture, options: EngineOptions) -> dict[str, Any]:
     # Cutting a prefill in two gains a CPU nothing, unless a recurrent state is to be cached there.
     at_once = max(options.max_tokens, options.max_sequences, 1024)
     arguments: dict[str, Any] = dict(enforce_eager=True, enable_chunked_prefill=False, max_num_batched_tokens=at_once)
-    if model.recurrent:
-        return arguments
-    arguments.update(block_size=CPU_BLOCK_TOKENS)
-    window = model.shortest_window
-    if window is None or window >= options.max_tokens:  # a window frees the blocks that a sibling would start from
-        arguments.update(scheduler_cls="grpo.rollout.vllm.cpu.group_scheduler.GroupScheduler")
+    if not model.recurrent:
+        arguments.update(block_size=CPU_BLOCK_TOKENS)
     return arguments

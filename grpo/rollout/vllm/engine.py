@@ -80,6 +80,8 @@ class Engine:
 
         from grpo.rollout.vllm.cpu.route_recorder import RouteRecorder
 
+        vllm = self.llm.llm_engine
+        vllm.engine_core.engine_core.scheduler.output_states = vllm.output_processor.request_states
         self.runner = self.llm.collective_rpc(lambda worker: worker.model_runner)[0]
         self.model: torch.nn.Module = self.runner.get_model()
         self.peers = get_tp_group().cpu_group
@@ -294,7 +296,7 @@ def _completion(
     routes_by_position: Ids | None,
     sampling_masks: list[Any],
 ) -> Completion:
-    """From what vLLM has sampled for the request. `logprobs` are its FlatLogprobs."""
+    """From what vLLM has sampled for the request. `logprobs` are its FlatLogprobs, with one for each token."""
     routes = None
     if routes_by_position is not None:
         context_tokens = len(request.prompt_ids) + request.resumed_tokens
@@ -309,7 +311,7 @@ def _completion(
         kept_tokens = KeptTokens.of(sampling_masks)
     sampled = Completion(
         ids=np.array(ids, np.int32),
-        logprobs=np.array([logprobs.logprobs[start] for start in logprobs.start_indices], np.float32),
+        logprobs=np.array(logprobs.logprobs, np.float32),
         policy_versions=np.full(len(ids), request.policy_version, np.int32),
         finish_reason=finish_reason,
         routed_experts=routes,

@@ -1,5 +1,6 @@
 """Starting and ending vLLM inside this process."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,8 +40,8 @@ def start_vllm(source: Source, options: EngineOptions, cuda: bool) -> Any:
         patch.apply([patches.NO_NAMED_SHARED_MEMORY, SPARE_THE_GENERATOR, NO_CHECKPOINT_INSIDE_A_SCAN])
         choose_packing(options.packs)
         torch.compiler.set_stance("force_eager")
-    elif options.routes:
-        patch.apply([patches.EVERY_PEER_REPORTS_ROUTES])
+    else:
+        _prepare_for_gpu(options)
 
     # vLLM reads its variables once, as an engine starts. This one must not reach the next engine.
     restored = ["VLLM_MLA_DISABLE"]
@@ -52,6 +53,17 @@ def start_vllm(source: Source, options: EngineOptions, cuda: bool) -> Any:
     # Once collected, vLLM would destroy the default process group, and unmap memory that is already asleep.
     llm.llm_engine.engine_core._finalizer.detach()
     return llm
+
+
+def _prepare_for_gpu(options: EngineOptions) -> None:
+    from grpo.rollout.vllm.shared_sleep import SLEEP_IGNORES_OTHER_PROCESSES
+
+    patch.apply([SLEEP_IGNORES_OTHER_PROCESSES])
+    if options.routes:
+        patch.apply([patches.EVERY_PEER_REPORTS_ROUTES])
+    # vLLM would import this while it builds the model. A global tensor of it would then stay in the weights' memory
+    # pool for ever, and vLLM starts no second engine unless that pool is empty.
+    importlib.import_module("compressed_tensors")
 
 
 def _patch_the_family(source: Source) -> None:

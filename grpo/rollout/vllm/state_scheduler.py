@@ -7,11 +7,12 @@ comes before the state is ready stops the whole queue until it is, so groups wou
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
+from grpo.rollout.vllm.decode_scheduler import DecodeScheduler
 
-class StateScheduler(Scheduler):
+
+class StateScheduler(DecodeScheduler):
     """Requests whose prompt's state is still being computed step aside for later groups, and keep their places."""
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:

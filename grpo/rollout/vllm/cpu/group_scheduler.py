@@ -5,11 +5,12 @@ vLLM's prefix cache shares whole blocks. A CPU's hold 32 tokens, so every sample
 
 from typing import Any
 
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
+from grpo.rollout.vllm.decode_scheduler import DecodeScheduler
 
-class GroupScheduler(Scheduler):
+
+class GroupScheduler(DecodeScheduler):
     """A group's first request computes the prompt. The others wait one step, and then start from its blocks."""
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,123 @@
+"""vLLM's scheduler, with less Python for each sampled token. On a GPU, that Python is what decoding waits for.
+
+vLLM visits every running request several times in a step: to allocate its cache, to add its token, to wrap the token
+and its log-prob in an output, and to unwrap them again. Most tokens need none of that. These subclasses keep vLLM's
+loops and decisions, and shorten each visit.
+"""
+
+from typing import Any
+
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec
+from vllm.v1.request import Request, RequestStatus
+
+RUNNING = RequestStatus.RUNNING
+
+
+class _NoNewBlocks(KVCacheBlocks):
+    def get_block_ids(self, allow_none: bool = False, **kwargs: Any) -> Any:
+        return None if allow_none else super().get_block_ids(**kwargs)
+
+
+class _DecodingRequest(Request):
+    """It holds what vLLM's would look up or compute again for every token."""
+
+    has_encoder_inputs = False
+    use_structured_output = False
+    end_tokens: set[int]
+    most_tokens: int  # with its prompt
+    gathered_ids: list[int] | None  # the output processor's own list; None if that must see each token
+    gathered_logprobs: list[float]  # likewise its own
+
+
+class DecodeScheduler(Scheduler):
+    # The output processor's state of each request, where a completion is gathered. The engine sets this.
+    output_states: dict[str, Any]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        specs = [group.kv_cache_spec for group in self.kv_cache_config.kv_cache_groups]
+        # Recurrent states, sliding windows and drafts have work to do inside a block too.
+        self.has_plain_blocks = not self.vllm_config.speculative_config and all(map(_is_plain, specs))
+        self.has_plain_blocks &= all(spec.block_size == self.hash_block_size for spec in specs)
+        self.is_async = isinstance(self, AsyncScheduler)
+        if self.has_plain_blocks:
+            self.no_new_blocks = _NoNewBlocks(self.kv_cache_manager.empty_kv_cache_blocks.blocks)
+            self.allocate_in_vllm = self.kv_cache_manager.allocate_slots
+            self.kv_cache_manager.allocate_slots = self._allocate_slots
+
+    def add_request(self, request: Any) -> None:
+        params = request.sampling_params
+        state = self.output_states[request.request_id]
+        request.__class__ = _DecodingRequest
+        request.has_encoder_inputs = bool(request.mm_features)
+        request.use_structured_output = request.structured_output_request is not None
+        request.end_tokens = params.all_stop_token_ids
+        request.most_tokens = min(self.max_model_len, request.num_prompt_tokens + request.max_tokens)
+        request.gathered_logprobs = state.logprobs_processor.logprobs.logprobs
+        request.gathered_ids = state.detokenizer.token_ids
+        # Stop strings, grammars, sampling masks and routes are handled on the way to the output processor.
+        if params.stop or request.use_structured_output or self.return_sampling_mask or self.aux_output_connector:
+            request.gathered_ids = None
+        super().add_request(request)
+
+    def _allocate_slots(self, request: Request, new_tokens: int, **kwargs: Any) -> Any:
+        """A block is allocated for its first token. Without async scheduling, it is cached for its last."""
+        if new_tokens == 1 and request.status is RUNNING:
+            place = request.num_computed_tokens % self.hash_block_size
+            if place and (self.is_async or place < self.hash_block_size - 1):
+                return self.no_new_blocks
+        return self.allocate_in_vllm(request, new_tokens, **kwargs)
+
+    def update_from_output(self, scheduler_output: Any, runner_output: Any) -> Any:
+        """Takes the step's log-probs out in one operation, so that vLLM has none to cut up for each request."""
+        logprobs = runner_output.logprobs
+        if logprobs is not None:
+            self.sampled_logprobs = logprobs.logprobs[:, 0].tolist()
+            self.first_logprobs = runner_output.req_id_to_index
+            if firsts := logprobs.cu_num_generated_tokens:  # requests have sampled several tokens each
+                self.first_logprobs = {key: firsts[index] for key, index in self.first_logprobs.items()}
+            runner_output.logprobs = None
+        return super().update_from_output(scheduler_output, runner_output)
+
+    def _update_request_with_output(
+        self, request: _DecodingRequest, new_ids: list[int], is_stale: bool = False
+    ) -> tuple[list[int], bool]:
+        """Returns the ids that vLLM is to report, and whether the request has ended.
+
+        vLLM calls this only for tokens that it keeps, so never for an aborted request's. `is_stale` says that the
+        request was preempted while they were being sampled.
+        """
+        first = self.first_logprobs[request.request_id]
+        token = new_ids[0]
+        length = len(request._all_token_ids) + 1
+        has_ended = False
+        if (
+            self.has_plain_blocks
+            and length % self.hash_block_size > 1  # at a block's edge, it is hashed and cached
+            and length < request.most_tokens
+            and token not in request.end_tokens
+            and not is_stale
+        ):
+            request._all_token_ids.append(token)
+            request._output_token_ids.append(token)
+            request.num_output_placeholders -= self.is_async
+            request.gathered_logprobs.append(self.sampled_logprobs[first])
+        else:
+            new_ids, has_ended = super()._update_request_with_output(request, new_ids, is_stale)
+            request.gathered_logprobs += self.sampled_logprobs[first : first + len(new_ids)]
+
+        if has_ended or request.gathered_ids is None:
+            return new_ids, has_ended
+        request.gathered_ids += new_ids
+        return [], False
+
+
+class AsyncDecodeScheduler(DecodeScheduler, AsyncScheduler):
+    """For a GPU, where vLLM schedules a step while the last one still runs."""
+
+
+def _is_plain(spec: Any) -> bool:
+    return type(spec) in (FullAttentionSpec, MLAAttentionSpec) and spec.sliding_window is None
