@@ -17,6 +17,7 @@ SWITCHES = {
     "CUDA_HOME": str(Path(__file__).with_name("toolkit")),
     "TRITON_INTERPRET": "1",
     "TORCH_COMPILE_DISABLE": "1",
+    "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # or torch would ask NVML how they can be shared
     "NVTE_PROJECT_BUILDING": "1",  # Transformer Engine then loads no compiled library
     "NVTE_TORCH_COMPILE": "0",
     "VLLM_DISABLE_PYNCCL": "1",  # with the next, vLLM's collectives go through torch.distributed
@@ -33,6 +34,7 @@ INSTALLERS = {
     "vllm.platforms": ["vllm_platform:choose_cuda"],
     "vllm.platforms.cuda": ["vllm_platform:without_graphs", "vllm_kernels:install_operators"],
     "vllm.v1.worker.mamba_utils": ["vllm_platform:copy_states_whole"],
+    "vllm.v1.worker.gpu_worker": ["graphs:install"],
     "vllm.device_allocator.cumem": ["vllm_platform:name_allocator"],
     "vllm.distributed.device_communicators.cuda_wrapper": ["vllm_platform:use_our_runtime"],
 }

@@ -4,9 +4,9 @@ import warnings
 
 import torch
 
-from emulator import attention
+from emulator import attention, copies
 from emulator.launch import Launch
-from emulator.memory import HOST, on_host, poison
+from emulator.memory import HOST, poison
 from emulator.runtime import is_hollow
 
 aten = torch.ops.aten
@@ -31,6 +31,8 @@ WITHOUT_KERNEL = {
 # These are the same for all devices, and call a CUDA library themselves.
 COMPOSITE = ["aten::copy_", "aten::convolution", "aten::convolution_backward"]
 TAKE_HOST_INDICES = {"index", "_index_put_impl_"}
+# The host must read these ones' results, or their sizes. So it must for an index of booleans.
+WAIT_FOR_THE_DEVICE = {"nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount", "equal"}
 
 _libraries = []  # a registration lasts as long as its library
 
@@ -63,6 +65,12 @@ def _host_generator(generator):
     return torch.Generator(HOST).manual_seed(hash((generator.initial_seed(), offset)))
 
 
+def _waits(name, args, kwargs):
+    if name in TAKE_HOST_INDICES:
+        return any(index is not None and (index.dtype == torch.bool or not index.is_cuda) for index in args[1])
+    return name in WAIT_FOR_THE_DEVICE or (name == "repeat_interleave" and kwargs.get("output_size") is None)
+
+
 def _kernel_of(operator):
     name = operator._schema.name.removeprefix("aten::")
     function = STAND_INS.get(operator, operator)
@@ -79,6 +87,8 @@ def _kernel_of(operator):
         launch = Launch(name, takes_host_tensor)
         if name in TAKE_HOST_INDICES and not args[0].is_cuda:
             launch.refuse(args[0].device, "cuda")
+        if _waits(name, args, kwargs):
+            torch.cuda.current_stream().synchronize()
         if is_random:
             kwargs["generator"] = _host_generator(kwargs.get("generator"))
         if kwargs.get("device") is not None:
@@ -89,12 +99,6 @@ def _kernel_of(operator):
         return launch.run(function, args, kwargs)
 
     return run
-
-
-def _copy(to, source, non_blocking=False):
-    with torch._C.DisableTorchFunction():
-        (on_host(to) if to.is_cuda else to).copy_(on_host(source) if source.is_cuda else source)
-    return to
 
 
 def _poisoned(allocate):
@@ -133,7 +137,8 @@ def install(_torch):
             name, _, overload = name.partition(".")
             if namespace == "aten" and name not in WITHOUT_KERNEL:
                 operator = getattr(getattr(aten, name), overload or "default")
-                library.impl(operator, _copy if name == "copy_" else _kernel_of(operator), "CUDA", allow_override=True)
+                kernel = copies.copy if name == "copy_" else _kernel_of(operator)
+                library.impl(operator, kernel, "CUDA", allow_override=True)
         for operator in (aten.empty.memory_format, aten.empty_strided.default):
             library.impl(operator, _poisoned(torch.library.get_kernel(operator, "CUDA")), "CUDA", with_keyset=True)
     _poison_what_a_storage_gains()

@@ -4,9 +4,11 @@ import ctypes
 
 import torch
 
-from emulator.runtime import POISON
+from emulator.runtime import POISON, counter, library
 
 HOST = torch.device("cpu")
+
+unfinished_copies = counter("unfinished_copies")
 
 
 def same_memory(tensor, device):
@@ -21,7 +23,16 @@ def same_memory(tensor, device):
     return alias.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def use(tensor):
+    """The current stream is about to work on it, and so finds its own copies finished."""
+    if unfinished_copies.value and tensor.numel():
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        arguments = (tensor.data_ptr(), span * tensor.element_size(), torch.cuda.current_stream().cuda_stream)
+        library().emulator_use(*map(ctypes.c_size_t, arguments))
+
+
 def on_host(tensor):
+    use(tensor)
     return same_memory(tensor, HOST)
 
 

@@ -33,6 +33,10 @@ static pthread_mutex_t regions_lock = PTHREAD_MUTEX_INITIALIZER;
 static __thread int current_device;
 static __thread cudaError_t last_error;
 
+static size_t bytes_of_handles[DEVICES];  // see virtual_memory.c
+size_t emulator_bytes_of_others;          // that other processes hold on the card
+size_t emulator_bytes_to_host;            // that a hollow device was to copy there
+
 static int hollow;  // see runtime.py
 
 __attribute__((constructor)) static void read_mode(void) { hollow = getenv("EMULATED_GPU_HOLLOW") != NULL; }
@@ -61,7 +65,7 @@ static void add_region(void *start, size_t size, int device, int resident) {
 }
 
 static size_t free_bytes(void) {
-  size_t used = 0;
+  size_t used = bytes_of_handles[current_device] + emulator_bytes_of_others;
   for (int i = 0; i < region_count; i++) {
     if (regions[i].device == current_device && regions[i].resident) used += regions[i].size;
   }
@@ -70,6 +74,8 @@ static size_t free_bytes(void) {
 
 // Memory
 
+void emulator_use(const char *start, size_t size, cudaStream_t stream);
+
 // The addresses stay reserved, so whatever still points to them ends the process with a segmentation fault.
 void emulator_unmap(void *start) {
   Region *region = region_at(start);
@@ -77,15 +83,19 @@ void emulator_unmap(void *start) {
   region->resident = 0;
 }
 
+static void make_accessible(void *start, size_t size) {
+  mprotect(start, size, READ_WRITE);
+  if (!hollow) {
+    madvise(start, size, MADV_HUGEPAGE);
+    memset(start, POISON, size);
+  }
+}
+
 cudaError_t emulator_map(void *start) {
   Region *region = region_at(start);
   if (region->size > free_bytes()) return cudaErrorMemoryAllocation;
-  mprotect(start, region->size, READ_WRITE);
+  make_accessible(start, region->size);
   region->resident = 1;
-  if (!hollow) {
-    madvise(start, region->size, MADV_HUGEPAGE);
-    memset(start, POISON, region->size);
-  }
   return cudaSuccess;
 }
 
@@ -105,6 +115,7 @@ cudaError_t cudaHostUnregister(void *start) {
 
 cudaError_t cudaFree(void *start) {
   if (!start) return cudaSuccess;
+  cudaDeviceSynchronize();
   if (region_at(start)->descriptor) close(region_at(start)->descriptor);
   emulator_unmap(start);
   return cudaHostUnregister(start);
@@ -145,13 +156,15 @@ cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
 cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind) {
   if (!hollow) {
     memmove(to, from, size);
-  } else if (kind == cudaMemcpyDeviceToHost && size <= SMALL_BYTES) {
-    memset(to, 0, size);
+  } else if (kind == cudaMemcpyDeviceToHost) {
+    emulator_bytes_to_host += size;
+    if (size <= SMALL_BYTES) memset(to, 0, size);
   }
   return cudaSuccess;
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream) {
+  emulator_use(from, size, stream);
   return cudaMemcpy(to, from, size, kind);
 }
 
@@ -256,7 +269,6 @@ ANSWER(cudaRuntimeGetVersion(int *version), *version = CUDART_VERSION)
 ANSWER(cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device), *value = 1)
 ANSWER(cudaDeviceCanAccessPeer(int *can, int device, int peer), *can = 1)
 ANSWER(cudaDeviceEnablePeerAccess(int peer, unsigned flags), )
-ANSWER(cudaDeviceSynchronize(void), )
 ANSWER(cudaDeviceReset(void), )
 
 // The one function of the driver that torch needs. The library's name is libcuda.so.1, so torch finds it here.
@@ -266,30 +278,8 @@ int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
   return 0;
 }
 
-// Streams and events. All work is done when its call returns, so there is never anything to wait for.
-
-static void *new_handle(void) { return malloc(1); }
-
-ANSWER(cudaDeviceGetStreamPriorityRange(int *least, int *greatest), *least = 0; *greatest = -3)
-ANSWER(cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority), *stream = new_handle())
-ANSWER(cudaStreamGetPriority(cudaStream_t stream, int *priority), *priority = 0)
-ANSWER(cudaStreamSynchronize(cudaStream_t stream), )
-ANSWER(cudaStreamQuery(cudaStream_t stream), )
-ANSWER(cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags), )
-ANSWER(cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status), *status = 0)
-ANSWER(cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status, unsigned long long *id,
-                                cudaGraph_t *graph, const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
-                                size_t *count),
-       *status = 0)
-ANSWER(cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode), )
-ANSWER(cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags), *event = new_handle())
-ANSWER(cudaEventDestroy(cudaEvent_t event), free(event))
-ANSWER(cudaEventRecord(cudaEvent_t event, cudaStream_t stream), )
-ANSWER(cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags), )
-ANSWER(cudaEventQuery(cudaEvent_t event), )
-ANSWER(cudaEventSynchronize(cudaEvent_t event), )
-ANSWER(cudaIpcGetEventHandle(cudaIpcEventHandle_t *handle, cudaEvent_t event), memset(handle, 0, sizeof *handle))
-ANSWER(cudaIpcOpenEventHandle(cudaEvent_t *event, cudaIpcEventHandle_t handle), *event = new_handle())
+#include "streams.c"
+#include "virtual_memory.c"
 
 // Kernels, and errors
 

@@ -25,7 +25,7 @@ def package_folder(name):
 
 def build():
     """The library's path. It is compiled against the headers of the CUDA runtime that came with torch."""
-    digest = hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:16]
+    digest = hashlib.sha256(b"".join(part.read_bytes() for part in sorted(SOURCE.parent.glob("*.c")))).hexdigest()[:16]
     file = Path(tempfile.gettempdir(), f"emulated-gpu-{os.getuid()}-{digest}.so")
     if not file.exists():
         partial = file.with_suffix(f".{os.getpid()}")
@@ -41,3 +41,8 @@ def build():
 def library():
     """The first call must come before torch is imported."""
     return ctypes.CDLL(str(build()), ctypes.RTLD_GLOBAL)
+
+
+def counter(name):
+    """One of the library's, such as `host_waits`. Its `value` can be read and set."""
+    return ctypes.c_long.in_dll(library(), f"emulator_{name}")

@@ -1,6 +1,8 @@
 """Stand-ins for Transformer Engine's compiled module, transformer_engine_torch. There are none for FP8."""
 
 import enum
+import functools
+import os
 import sys
 import types
 
@@ -43,11 +45,24 @@ class Extension(types.ModuleType):
         return getattr(self, name)
 
 
+@functools.cache
+def _allows_tf32():
+    """cuBLAS is taken to read this once."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+
+def _as_tensor_cores_read(x):
+    """Transformer Engine asks cuBLAS for TF32, which keeps 10 of the 23 bits of a float32's fraction."""
+    if x.dtype != torch.float32 or not _allows_tf32():
+        return x.float()
+    return ((x.view(torch.int32) + (1 << 12)) & -(1 << 13)).view(torch.float32)
+
+
 def _product(a, transpose_a, b, transpose_b):
     """cuBLAS is column-major, so this is b @ a."""
     assert a.dtype == b.dtype and a.is_contiguous() and b.is_contiguous()
-    a = a.float().flatten(0, -2)
-    b = b.float()
+    a = _as_tensor_cores_read(a).flatten(0, -2)
+    b = _as_tensor_cores_read(b)
     return (b.flatten(0, -2).T if transpose_b else b) @ (a.T if transpose_a else a)
 
 
@@ -82,19 +97,6 @@ def te_general_grouped_gemm(a, transpose_a, b, transpose_b, outs, _dtype, splits
             product += bias
         _store(out, product, accumulate)
     return biases
-
-
-def rmsnorm_fwd(x, weight, eps, out, quantizer, _dtype, _margin, zero_centered):
-    assert x.is_contiguous() and x.dtype == weight.dtype and out is None and quantizer is None
-    inverse_rms = torch.rsqrt(x.float().square().mean(-1) + eps)
-    return (x * inverse_rms[..., None] * (weight.float() + zero_centered)).to(x.dtype), None, inverse_rms
-
-
-def rmsnorm_bwd(output_gradient, x, inverse_rms, weight, _margin, zero_centered):
-    unit = x * inverse_rms[..., None]
-    scaled = output_gradient * (weight.float() + zero_centered)
-    x_gradient = (scaled - unit * (scaled * unit).mean(-1, keepdim=True)) * inverse_rms[..., None]
-    return x_gradient.to(x.dtype), (output_gradient * unit).sum(0).to(weight.dtype)
 
 
 def get_fused_attn_backend(params):
@@ -147,8 +149,6 @@ def thd_get_partitioned_indices(ends, tokens, ranks, rank):
 KERNELS = (
     generic_gemm,
     te_general_grouped_gemm,
-    rmsnorm_fwd,
-    rmsnorm_bwd,
     fused_attn_fwd,
     fused_attn_bwd,
     multi_tensor_l2norm,
