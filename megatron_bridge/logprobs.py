@@ -10,8 +10,8 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatron_bridge.logprobs_kept import TileCutter
-from megatron_bridge.spec.kernels import LOGPROB_TILE
+from megatron_bridge.logprobs_kept import DROPPED_LOGIT, TileCutter
+from megatron_bridge.spec.kernels import LOGPROB_ROW_MULTIPLE, LOGPROB_TILE
 
 
 def token_logprobs(
@@ -44,7 +44,19 @@ def token_logprobs_and_entropy(
     vocab_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As token_logprobs, with each token's entropy in nats, which is differentiable too."""
+    check_targets(targets, _real_vocab(weight, group, vocab_size))
     return head_scores(hidden, weight, targets, temperature, group, vocab_size, None)
+
+
+def check_targets(targets: Tensor | NDArray[np.integer], vocab_size: int) -> None:
+    """This waits for the device if they are on one, so the trainer checks its own on the host."""
+    if ((targets < 0) | (targets >= vocab_size)).any():
+        raise ValueError(f"Every target must be a token id from 0 to {vocab_size - 1}.")
+
+
+def _real_vocab(weight: Tensor, group: dist.ProcessGroup | None, vocab_size: int | None) -> int:
+    all_rows = len(weight) * (1 if group is None else group.size())
+    return min(vocab_size or all_rows, all_rows)
 
 
 def head_scores(
@@ -72,11 +84,8 @@ def head_scores(
     if group is not None:
         shard = group.rank()
         shards = group.size()
-    vocab_size = min(vocab_size or shards * len(weight), shards * len(weight))
-    if ((targets < 0) | (targets >= vocab_size)).any():
-        raise ValueError(f"Every target must be a token id from 0 to {vocab_size - 1}.")
     first = shard * len(weight)
-    real_rows = min(max(vocab_size - first, 0), len(weight))
+    real_rows = min(max(_real_vocab(weight, group, vocab_size) - first, 0), len(weight))
     cutter = None
     if kept_sets is not None:
         tile_tokens, _ = _tile_shape(hidden.device)
@@ -134,6 +143,21 @@ def _tile_shape(device: torch.device) -> tuple[int, int]:
     return LOGPROB_TILE.get(device.type, LOGPROB_TILE["cuda"])
 
 
+def _weight_of_tile(weight: Tensor, rows: slice) -> Tensor:
+    """Those rows, and rows of zeros up to a width that the device's kernels are fast at."""
+    padding = (rows.start - rows.stop) % LOGPROB_ROW_MULTIPLE.get(weight.device.type, 1)
+    return torch.nn.functional.pad(weight[rows], (0, 0, 0, padding)) if padding else weight[rows]
+
+
+def _drop_from_softmax(logits: Tensor, tokens: slice, rows: slice, cutter: TileCutter | None) -> None:
+    """In place: the ids that a token was not sampled from, and the tile's padding."""
+    if cutter:
+        cutter.cut(logits, tokens, rows)
+    width = rows.stop - rows.start
+    if width < logits.shape[1]:
+        logits[:, width:].fill_(DROPPED_LOGIT)
+
+
 def _tile_kernels(device: torch.device) -> Any:
     fused = device.type == "cuda" and importlib.util.find_spec("triton")
     return importlib.import_module("megatron_bridge.logprobs_triton" if fused else __name__)
@@ -166,15 +190,16 @@ class _FusedHead(torch.autograd.Function):
         running[0] = -1e30  # finite, so that a shard of nothing but padding adds 0 and not NaN
 
         for rows in _blocks(real_rows, tile_rows):
+            tile_weight = _weight_of_tile(weight, rows)
             columns = targets.clamp(rows.start, rows.stop - 1)
             for tokens in _blocks(len(hidden), tile_tokens):
-                logits = _product(hidden[tokens], weight[rows].T)
+                logits = _product(hidden[tokens], tile_weight.T)
                 so_far = running[:, tokens]
                 chosen = logits.gather(1, columns[tokens, None] - rows.start)[:, 0]
                 so_far[3] += chosen * (columns[tokens] == targets[tokens]) / temperature
-                if cutter:
-                    cutter.cut(logits, tokens, rows)
+                _drop_from_softmax(logits, tokens, rows, cutter)
                 statistics = kernels.tile_statistics(logits, 1 / temperature)
+                del logits  # or it would still be there while the next tile is made
                 peak = torch.maximum(so_far[0], statistics[0])
                 so_far[1:3] = _relative_to(peak, so_far) + _relative_to(peak, statistics)
                 so_far[0] = peak
@@ -209,16 +234,19 @@ class _FusedHead(torch.autograd.Function):
             d_weight = torch.zeros_like(weight) if main_grad is None else already_added(weight)
 
         for rows in _blocks(real_rows, tile_rows):
-            d_rows = torch.zeros_like(weight[rows], dtype=torch.float32) if main_grad is None else main_grad[rows]
+            tile_weight = _weight_of_tile(weight, rows)
+            if trains:
+                d_rows = torch.zeros_like(weight[rows], dtype=torch.float32) if main_grad is None else main_grad[rows]
             for tokens in _blocks(len(hidden), tile_tokens):
-                logits = _product(hidden[tokens], weight[rows].T)
-                if cutter:
-                    cutter.cut(logits, tokens, rows)
+                logits = _product(hidden[tokens], tile_weight.T)
+                _drop_from_softmax(logits, tokens, rows, cutter)
                 columns = targets[tokens] - rows.start
                 d_logits = kernels.tile_gradient(logits, 1 / temperature, per_token[:, tokens], columns, hidden.dtype)
-                d_hidden[tokens] += _product(d_logits, weight[rows])
+                del logits
+                d_hidden[tokens] += _product(d_logits, tile_weight)
                 if trains:
-                    d_rows += _product(d_logits.T, hidden[tokens])
+                    d_rows += _product(d_logits.T, hidden[tokens])[: len(d_rows)]
+                del d_logits
             if d_weight is not None and main_grad is None:
                 d_weight[rows] = d_rows
 

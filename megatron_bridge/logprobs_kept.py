@@ -7,6 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from megatron_bridge.host_arrays import to_device
+
 # Finite, so that a tile with no kept id adds 0 and not NaN. A power of two, so that scaling it is exact: a GPU fuses
 # that product with the subtraction of the peak, and would take exp() of the rounding error.
 DROPPED_LOGIT = -(2.0**60)
@@ -37,9 +39,9 @@ class TileCutter:
             tokens = np.repeat(np.arange(len(of_block), dtype=np.int32), of_block)
             if len(tokens):
                 self.by_first_token[first_token] = _BlockSets(
-                    has_set=torch.tensor(of_block[:, None] > 0, device=device),
-                    tokens=torch.tensor(tokens, device=device),
-                    rows=torch.tensor(ids[start : start + len(tokens)] - first_id, dtype=torch.int32, device=device),
+                    has_set=to_device(of_block[:, None] > 0, device),
+                    tokens=to_device(tokens, device),
+                    rows=to_device(ids[start : start + len(tokens)].astype(np.int32) - first_id, device),
                 )
             start += len(tokens)
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _statistics(logits, out, tokens, rows, scale, block: tl.constexpr):  # type: ignore[no-untyped-def]
     token = tl.program_id(0)
     columns = tl.arange(0, block)
@@ -20,7 +20,7 @@ def _statistics(logits, out, tokens, rows, scale, block: tl.constexpr):  # type:
     tl.store(out + 2 * tokens + token, tl.sum(e * below, 0))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _gradient(logits, out, per_token, targets, tokens, rows, scale, block: tl.constexpr):  # type: ignore[no-untyped-def]
     token = tl.program_id(0)
     columns = tl.arange(0, block)

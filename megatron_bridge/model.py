@@ -1,7 +1,8 @@
 """This rank's part of a model, for forward passes. A policy, a reference and a teacher are each one of these."""
 
+import os
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_bridge.cpu.adapt import adapt
-from megatron_bridge.logprobs import head_scores
+from megatron_bridge.host_arrays import to_device
+from megatron_bridge.logprobs import check_targets, head_scores
 from megatron_bridge.lora.adapters import Adapters
 from megatron_bridge.lora.factors import is_adapter
 from megatron_bridge.lora.merge import merged
@@ -25,7 +27,6 @@ from megatron_bridge.muon import enable_muon
 from megatron_bridge.options import ModelOptions
 from megatron_bridge.packing.micro_batch import MicroBatch
 from megatron_bridge.packing.packer import Batch, Packer, Softmax, forward_flops
-from megatron_bridge.packing.sequence import Ids
 from megatron_bridge.parallel.groups import use_layout
 from megatron_bridge.parallel.world import World
 from megatron_bridge.quantization.quantizer import Quantizer
@@ -70,6 +71,8 @@ class Model:
         self.table = options.weight_table(architecture)
 
         prepare_libraries(self.kernels)
+        if self.kernels.cuda and self.dtype == torch.float32:
+            os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fla's and mamba-ssm's products would be TF32
         if options.muon:
             enable_muon()
         if world.device.type == "cpu":
@@ -118,12 +121,12 @@ class Model:
     def logprobs(self, batch: Batch) -> list[NDArray[np.float32]]:
         """For each micro-batch, those of its loss tokens. Only the last pipeline stage gets any."""
 
-        def keep(_micro_batch: MicroBatch, output: TokenLogprobs) -> tuple[Tensor, NDArray[np.float32]]:
-            return output.logprobs.sum(), output.logprobs.cpu().numpy()
+        def keep(_micro_batch: MicroBatch, output: TokenLogprobs) -> tuple[Tensor, Tensor]:
+            return output.logprobs.sum(), output.logprobs
 
         self.module.eval()
         self.count_flops(batch, passes=1)
-        return self.run(self.module, batch, keep, forward_only=True)
+        return [logprobs.cpu().numpy() for logprobs in self.run(self.module, batch, keep, forward_only=True)]
 
     @property
     def speaks_for_replica(self) -> bool:
@@ -135,7 +138,14 @@ class Model:
             for micro_batch in batch.micro_batches:
                 batch.flops += passes * forward_flops(self.source.architecture, micro_batch)
 
-    def run[T](self, module: torch.nn.Module, batch: Batch, finish: Finish[T], forward_only: bool) -> list[T]:
+    def run[T](
+        self,
+        module: torch.nn.Module,
+        batch: Batch,
+        finish: Finish[T],
+        forward_only: bool,
+        after_forward: Callable[[], None] = lambda: None,
+    ) -> list[T]:
         """Take the micro-batches through megatron-core's pipeline schedule. `module` is ours, or a wrapper of it."""
         device = self.world.device
 
@@ -151,9 +161,11 @@ class Model:
                 unused_token_count = torch.zeros((), dtype=torch.int, device=device)
                 return value, unused_token_count, result
 
-            tokens = torch.as_tensor(micro_batch.tokens, dtype=torch.long, device=device)[None]
+            tokens = to_device(micro_batch.tokens.astype(np.int64), device)[None]
             context = context_of(micro_batch, self.ropes, device, self.dtype)
-            return stage(tokens, None, None, packed_seq_params=context, output_processor=head), finish_last_stage
+            output = stage(tokens, None, None, packed_seq_params=context, output_processor=head)
+            after_forward()
+            return output, finish_last_stage
 
         results: list[T] = get_forward_backward_func()(
             forward_step_func=forward,
@@ -168,11 +180,10 @@ class Model:
 
     def _score(self, micro_batch: MicroBatch, hidden: Tensor, weight: Tensor, softmax: Softmax) -> Tensor:
         """Hidden states -> [2, loss tokens]: log-probs and entropy."""
-
-        def on_device(ids: Ids) -> Tensor:
-            return torch.tensor(ids, device=hidden.device)
-
+        on_device = partial(to_device, device=hidden.device)
         architecture = self.source.architecture
+        vocab = min(softmax.vocab or architecture.vocab, architecture.vocab)
+        check_targets(micro_batch.targets, vocab)
         tp_group = parallel_state.get_tensor_model_parallel_group()
         if self.layout.tp > 1:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, tp_group)
@@ -182,7 +193,7 @@ class Model:
             on_device(micro_batch.targets),
             temperature=softmax.temperature * architecture.logit_divisor,
             group=tp_group,
-            vocab_size=min(softmax.vocab or architecture.vocab, architecture.vocab),
+            vocab_size=vocab,
             main_grad=vars(weight).get("main_grad"),
             kept_sets=micro_batch.kept_sets,
         )

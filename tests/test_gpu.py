@@ -9,6 +9,7 @@ import os
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -64,10 +65,49 @@ def compare_rotations():
         x = wide[..., :head_size]
         angles = 6 * torch.rand(37, 1, rotated // 2, device=DEVICE)
         both_halves = angles[:, 0].repeat(1, 2)
-        ours = _rotate(x, angles.cos(), angles.sin())
-        theirs, _ = apply_rotary_pos_emb(x, x, both_halves.cos(), both_halves.sin())
-        weights = torch.randn_like(x)
+        keys = wide[:, :1, head_size:]
+        ours = torch.cat(_rotate(x, keys, angles.cos(), angles.sin()), dim=1)
+        theirs = torch.cat(apply_rotary_pos_emb(x, keys, both_halves.cos(), both_halves.sin()), dim=1)
+        weights = torch.randn_like(ours)
         plain_head.assert_close(*([y, *torch.autograd.grad(y, wide, weights)] for y in (ours, theirs)))
+
+
+def compare_norms():
+    """With the formula in float64, on a slice of a wider tensor. Backward's programs take several blocks each."""
+    from megatron_bridge.modules.libraries import modules_of
+    from megatron_bridge.spec.kernels import Kernels
+
+    for size, zero_centered, dtype, tolerance in (
+        (128, False, torch.float32, 1e-5),
+        (80, True, torch.float32, 1e-5),
+        (5120, True, torch.bfloat16, 4e-3),
+    ):
+        config = SimpleNamespace(layernorm_zero_centered_gamma=zero_centered, params_dtype=dtype)
+        config.sequence_parallel = False
+        norm = modules_of(Kernels(cuda=DEVICE == "cuda")).norm(config, size, 1e-2).to(DEVICE)
+        norm.weight.data.normal_()
+        wide = torch.randn(3 + 5000 // size, 3, 2 * size, device=DEVICE).to(dtype).requires_grad_()
+        x = wide[..., size:]
+        unit = x.double() / (x.double().square().mean(-1, keepdim=True) + 1e-2).sqrt()
+        theirs = (unit * (norm.weight.double() + zero_centered)).to(dtype)
+        weights = torch.randn_like(theirs)
+        with mock.patch("megatron_bridge.modules.norm_triton.BACKWARD_PROGRAMS", 2):
+            both = [[y, *torch.autograd.grad(y, [wide, norm.weight], weights)] for y in (norm(x), theirs)]
+        plain_head.assert_close(*both, tolerance)
+
+
+def compare_gathers():
+    """Rows are copied up to 40 times or never, and values are narrower than keys and a slice of a wider tensor."""
+    from megatron_bridge.modules.context import _key_index
+    from megatron_bridge.modules.packed_attention import _gather
+
+    key_rows = np.concatenate([np.tile([3, 4, 5], 40), np.arange(7, 50)])
+    keys, wide = (torch.randn(52, 3, size, device=DEVICE, requires_grad=True) for size in (192, 200))
+    values = wide[..., 80:]
+    ours = torch.cat(_gather(keys, values, _key_index(key_rows, 52, torch.device(DEVICE))), dim=-1)
+    theirs = torch.cat([keys, values], dim=-1)[torch.tensor(key_rows)]
+    weights = torch.randn_like(theirs)
+    plain_head.assert_close(*([y, *torch.autograd.grad(y, [keys, wide], weights)] for y in (ours, theirs)))
 
 
 def compare_attention():
@@ -93,7 +133,10 @@ def compare_attention():
     plain_head.assert_close(*([y, *torch.autograd.grad(y, inputs, weights)] for y in (ours, theirs)), 1e-2)
 
 
-@pytest.mark.parametrize("compare", [compare_logprobs, compare_rotations, compare_attention])
+KERNEL_CHECKS = [compare_logprobs, compare_rotations, compare_norms, compare_gathers, compare_attention]
+
+
+@pytest.mark.parametrize("compare", KERNEL_CHECKS)
 def test_kernels(compare):
     compare()
 

@@ -73,14 +73,15 @@ def policy_loss(
     loss = (inputs.aggregation_weights * losses).sum()
 
     # A token without the engine's log-prob counts as agreeing. A stale one differs for good reason, and does not count.
-    mismatch = mismatch[~inputs.is_stale].double()
+    is_fresh = ~inputs.is_stale
+    mismatch = torch.where(is_fresh, mismatch, 0).double()
     ratio = arguments.get("episode_ratio", arguments["ratio"])
     metrics |= {
         "loss": loss,
         "tokens": torch.tensor(len(losses)),
-        "fresh_tokens": torch.tensor(len(mismatch)),
+        "fresh_tokens": is_fresh,
         "entropy": output.entropy,
-        "token_mult_prob_error": mismatch.abs().exp(),  # 1 where trainer and engine agree
+        "token_mult_prob_error": mismatch.abs().exp() * is_fresh,  # 1 where trainer and engine agree
         "gen_kl_error": mismatch.expm1() - mismatch,  # the k3 estimate of KL(engine || old)
         "clipped": (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high),  # whatever the advantage
     }
@@ -149,7 +150,7 @@ def episode_sums(values: Tensor, episodes: Tensor) -> Tensor:
     All of it is here: `plan_batches` keeps an episode in one micro-batch for the losses that need this, and under
     context parallelism every rank is given all of a micro-batch's log-probs.
     """
-    distinct, episode_of_token = episodes.unique(return_inverse=True)
+    episode_of_token = torch.searchsorted(episodes.sort().values, episodes)  # unique() would wait for the device
     # In float64, so that the order in which a GPU adds does not show.
-    sums = values.new_zeros(len(distinct), dtype=torch.float64).index_add(0, episode_of_token, values.double())
+    sums = torch.zeros_like(values, dtype=torch.float64).index_add(0, episode_of_token, values.double())
     return sums[episode_of_token].float()

@@ -109,7 +109,7 @@ class TrainerMemory:
         return [layer.activation_cost(training) for layer in self.layers]
 
     def logprob_pass(self, layout: Layout, batch: BatchShape) -> float:
-        """The most that the fused head allocates, in either direction. All of it is float32."""
+        """The most that the fused head allocates, in either direction."""
         hidden = self.model.hidden
         vocab_shard = math.ceil(self.model.vocab / layout.tp)
         tile_tokens, tile_rows = LOGPROB_TILE[self.kernels.device]
@@ -119,13 +119,16 @@ class TrainerMemory:
 
         tile = tokens * rows
         input_gradient = batch.targets * hidden
-        unused_weight_gradient = only_if(not trains_head, rows * hidden)
         product = max(tokens, only_if(trains_head, rows)) * hidden
-        float32_factors = only_if(self.options.dtype != "float32" and not self.kernels.cuda, (tokens + rows) * hidden)
-        last_tile = only_if(batch.targets > tokens or vocab_shard > rows, tile)  # which lives until this one is done
-        entropy_tiles = only_if(self.options.entropy_gradient, 2 * tile)
-        beside_the_tile = max(last_tile + entropy_tiles, product + float32_factors)
-        return FLOAT32_BYTES * (input_gradient + unused_weight_gradient + tile + beside_the_tile)
+        if self.kernels.cuda:  # the fused kernel writes a second tile in the model's dtype, and the logits then go
+            in_dtype = self.options.value_bytes / FLOAT32_BYTES
+            padded_weight = rows * hidden * in_dtype
+            working = padded_weight + tile * in_dtype + max(tile, product)
+        else:
+            float32_factors = only_if(self.options.dtype != "float32", (tokens + rows) * hidden)
+            more_tiles = 2 if self.options.entropy_gradient else 1
+            working = tile + max(more_tiles * tile, product + float32_factors)
+        return FLOAT32_BYTES * (input_gradient + working)
 
     def stages(self, layout: Layout, recompute: str, batch: BatchShape) -> list[StageMemory]:
         training = self._training_pass(layout, recompute, batch)

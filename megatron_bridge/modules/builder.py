@@ -21,10 +21,11 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 from torch import Tensor
 
 from megatron_bridge.modules.forking_layers import ForkingDeltaNet, ForkingMambaScan
+from megatron_bridge.modules.half_layers import MixerLayer, MlpLayer
 from megatron_bridge.modules.latent_mixer import LatentMixer
 from megatron_bridge.modules.libraries import modules_of
 from megatron_bridge.modules.megatron_config import layer_config
@@ -86,11 +87,11 @@ def _stack_spec(model: Architecture, kernels: Kernels) -> ModuleSpec:
 
     def mixer_layer(mixer: ModuleSpec) -> ModuleSpec:
         parts = TransformerLayerSubmodules(input_layernorm=norm, self_attention=mixer, self_attn_bda=residual_sum)
-        return ModuleSpec(TransformerLayer, submodules=parts)
+        return ModuleSpec(MixerLayer, submodules=parts)
 
     def mlp_layer(mlp: Any) -> ModuleSpec:
         parts = TransformerLayerSubmodules(pre_mlp_layernorm=norm, mlp=mlp, mlp_bda=residual_sum)
-        return ModuleSpec(TransformerLayer, submodules=parts)
+        return ModuleSpec(MlpLayer, submodules=parts)
 
     qk_norm = norm if attention and attention.qk_norm else None
     attention_parts = SelfAttentionSubmodules(column, core_attention, row, qk_norm, qk_norm)

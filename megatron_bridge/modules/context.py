@@ -5,23 +5,39 @@ So nothing here is state of the model, and micro-batches that overlap in a pipel
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
+from megatron_bridge.host_arrays import to_device
 from megatron_bridge.modules.tree_scan import TreeScan, ends_of
 from megatron_bridge.packing.micro_batch import MicroBatch
 from megatron_bridge.packing.sequence import Ids
 from megatron_bridge.spec.layers.base import Rotary
 
 
+class RowLists(NamedTuple):
+    """Lists of row numbers, one after the other. List i is rows[starts[i] : starts[i + 1]]."""
+
+    starts: Tensor
+    rows: Tensor
+
+
+class KeyIndex(NamedTuple):
+    """Which rows attention gathers as its keys and values."""
+
+    sources: RowLists  # for each key, the one row that it is a copy of
+    copies: RowLists  # for each row, the keys that are copies of it
+
+
 @dataclass(kw_only=True)
 class PackedContext(PackedSeqParams):
     batch: MicroBatch
     rotations: dict[Rotary, tuple[Tensor, Tensor]]  # RoPE's cosine and sine, each [rows, 1, rotated size / 2]
-    key_rows: Tensor | None
+    key_index: KeyIndex | None  # None if the keys are just the rows in order
     span_query_ends: Tensor
     span_key_ends: Tensor
     routes: Tensor | None
@@ -58,12 +74,9 @@ class Rope:
 
 
 def context_of(batch: MicroBatch, ropes: dict[Rotary, Rope], device: torch.device, dtype: torch.dtype) -> PackedContext:
-    def moved(ids: Ids | None) -> Tensor | None:
-        return None if ids is None else torch.as_tensor(ids, device=device)
-
     sequences = ends_of(batch.run_lengths, device)
     longest = max(batch.run_lengths)
-    positions = torch.as_tensor(batch.positions, device=device)
+    positions = to_device(batch.positions, device)
     return PackedContext(
         qkv_format="thd",
         cu_seqlens_q=sequences,
@@ -72,8 +85,19 @@ def context_of(batch: MicroBatch, ropes: dict[Rotary, Rope], device: torch.devic
         max_seqlen_kv=longest,
         batch=batch,
         rotations={rotary: rope.at(positions, dtype) for rotary, rope in ropes.items()},
-        key_rows=moved(batch.key_rows),
+        key_index=None if batch.key_rows is None else _key_index(batch.key_rows, sum(batch.run_lengths), device),
         span_query_ends=ends_of(batch.span_queries, device),
         span_key_ends=ends_of(batch.span_keys, device),
-        routes=moved(batch.routes),
+        routes=None if batch.routes is None else to_device(batch.routes, device),
+    )
+
+
+def _key_index(key_rows: Ids, rows: int, device: torch.device) -> KeyIndex:
+    def lists(lengths: Ids, joined: Ids) -> RowLists:
+        starts = np.append(0, np.cumsum(lengths))
+        return RowLists(to_device(starts.astype(np.int32), device), to_device(joined.astype(np.int32), device))
+
+    return KeyIndex(
+        sources=lists(np.ones_like(key_rows), key_rows),
+        copies=lists(np.bincount(key_rows, minlength=rows), np.argsort(key_rows, kind="stable")),
     )

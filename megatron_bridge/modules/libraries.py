@@ -77,8 +77,12 @@ class LibraryModules(NamedTuple):
 
 
 def modules_of(kernels: Kernels) -> LibraryModules:
-    if kernels.transformer_engine:
-        from megatron_bridge.modules import transformer_engine as te
+    if not kernels.cuda:
+        return LibraryModules(LocalSpecProvider(), RMSNorm, PackedAttention)
+    from megatron_bridge.modules.norm_triton import FusedRMSNorm
 
-        return LibraryModules(te.TESpecProvider(), te.TENorm, te.FusedAttention)
-    return LibraryModules(LocalSpecProvider(), RMSNorm, PackedAttention)
+    if not kernels.transformer_engine:
+        return LibraryModules(LocalSpecProvider(), FusedRMSNorm, PackedAttention)
+    from megatron_bridge.modules import transformer_engine as te
+
+    return LibraryModules(te.TESpecProvider(), FusedRMSNorm, te.FusedAttention)

@@ -1,4 +1,4 @@
-"""RMSNorm without Transformer Engine: megatron-core's own refuses sequence parallelism."""
+"""RMSNorm in torch: megatron-core's own refuses sequence parallelism."""
 
 from typing import Any
 

@@ -16,7 +16,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from megatron_bridge.modules.context import PackedContext
+from megatron_bridge.modules.context import KeyIndex, PackedContext
 from megatron_bridge.modules.sink_attention import attend_with_sinks
 from megatron_bridge.spec.layers.base import Rotary
 
@@ -28,14 +28,26 @@ if "enable_gqa" in inspect.signature(varlen_attn).parameters:
     GROUPED_QUERIES["enable_gqa"] = True
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    if x.is_cuda:
-        from megatron_bridge.modules import rotation_triton
+def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    if q.is_cuda:
+        import megatron_bridge.modules.rotation_triton as kernel
 
-        return rotation_triton.rotate(x, cos, sin)
+        return kernel.rotate(q, k, cos, sin)
+    return _rotate_in_torch(q, cos, sin), _rotate_in_torch(k, cos, sin)
+
+
+def _rotate_in_torch(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half = cos.shape[-1]
     a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def _gather(k: Tensor, v: Tensor, index: KeyIndex) -> tuple[Tensor, Tensor]:
+    if k.is_cuda:
+        import megatron_bridge.modules.gather_triton as kernel
+
+        return kernel.gather(k, v, index.sources, index.copies)
+    return k.index_select(0, index.sources.rows), v.index_select(0, index.sources.rows)
 
 
 def has_flash_kernel(q: Tensor) -> bool:
@@ -64,13 +76,12 @@ class PackedAttention(torch.nn.Module):
         """[rows, heads, head size] -> [rows, heads x value size]"""
         context = packed_seq_params
         if self.rotary:
-            q = _rotate(q, *context.rotations[self.rotary])
-            k = _rotate(k, *context.rotations[self.rotary])
-        if context.key_rows is not None:
-            kv = torch.cat([k, v], dim=-1)
-            if self.cp_group.size() > 1:
-                kv = gather_from_sequence_parallel_region(kv, group=self.cp_group)
-            k, v = kv.index_select(0, context.key_rows).split([k.shape[-1], v.shape[-1]], dim=-1)
+            q, k = _rotate(q, k, *context.rotations[self.rotary])
+        if self.cp_group.size() > 1:
+            of_all_ranks = gather_from_sequence_parallel_region(torch.cat([k, v], dim=-1), group=self.cp_group)
+            k, v = of_all_ranks.split([k.shape[-1], v.shape[-1]], dim=-1)
+        if context.key_index is not None:
+            k, v = _gather(k, v, context.key_index)
         return self.attend(q, k, v, context).flatten(1)
 
     def window_size(self, context: PackedContext) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """RoPE's rotation as one kernel in each direction. In torch it is seven, and each reads or writes the whole tensor."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK_VALUES = 4096  # that one program rotates
+from megatron_bridge.modules.triton_blocks import block_shape
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["vectors"])
 def _rotate(  # type: ignore[no-untyped-def]
     x,
     cos,
@@ -28,21 +29,23 @@ def _rotate(  # type: ignore[no-untyped-def]
 ):
     """A vector is one head of one row. Its columns i and i + half are a pair, and those from 2 half on are copied."""
     vector = (tl.program_id(0) * block_vectors + tl.arange(0, block_vectors)).to(tl.int64)[:, None]
-    column = tl.arange(0, block_columns)[None, :]
     row = vector // heads
-    inside = (vector < vectors) & (column < head_size)
-    rotated = inside & (column < 2 * half)
-    first = column < half
+    source = x + row * row_stride + vector % heads * head_stride
+    target = out + vector * head_size
 
-    start = x + row * row_stride + vector % heads * head_stride
-    own = tl.load(start + column, mask=inside).to(tl.float32)
-    partner = tl.load(start + tl.where(first, column + half, column - half), mask=rotated, other=0.0).to(tl.float32)
-    angle = row * half + column % half
-    cosine = tl.load(cos + angle, mask=rotated, other=0.0).to(tl.float32)
-    sine = tl.load(sin + angle, mask=rotated, other=0.0).to(tl.float32) * direction
+    column = tl.arange(0, block_columns // 2)[None, :]
+    inside = (vector < vectors) & (column < half)
+    first = tl.load(source + column, mask=inside).to(tl.float32)
+    second = tl.load(source + half + column, mask=inside).to(tl.float32)
+    cosine = tl.load(cos + row * half + column, mask=inside).to(tl.float32)
+    sine = tl.load(sin + row * half + column, mask=inside).to(tl.float32) * direction
+    tl.store(target + column, (first * cosine - second * sine).to(out.dtype.element_ty), mask=inside)
+    tl.store(target + half + column, (second * cosine + first * sine).to(out.dtype.element_ty), mask=inside)
 
-    result = tl.where(rotated, own * cosine + partner * tl.where(first, -sine, sine), own)
-    tl.store(out + vector * head_size + column, result.to(out.dtype.element_ty), mask=inside)
+    if 2 * half < head_size:
+        rest = 2 * half + tl.arange(0, block_columns)[None, :]
+        is_copied = (vector < vectors) & (rest < head_size)
+        tl.store(target + rest, tl.load(source + rest, mask=is_copied), mask=is_copied)
 
 
 def _launch(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
@@ -50,9 +53,8 @@ def _launch(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
         x = x.contiguous()
     rows, heads, head_size = x.shape
     out = x.new_empty(x.shape)
-    block_columns = triton.next_power_of_2(head_size)
-    block_vectors = max(BLOCK_VALUES // block_columns, 1)
-    _rotate[(triton.cdiv(rows * heads, block_vectors),)](
+    block_vectors, block_columns = block_shape(head_size)
+    _rotate[(math.ceil(rows * heads / block_vectors),)](
         x,
         cos.contiguous(),
         sin.contiguous(),
@@ -74,17 +76,16 @@ class _Rotation(torch.autograd.Function):
     """The gradient of a rotation is the gradient, rotated back."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _launch(x, cos, sin, direction=1.0)
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, rotation: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        ctx.rotation = rotation
+        return _launch(queries, *rotation, direction=1.0), _launch(keys, *rotation, direction=1.0)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _launch(d_out, cos, sin, direction=-1.0), None, None
+    def backward(ctx: Any, d_queries: Tensor, d_keys: Tensor) -> tuple[Tensor, Tensor, None]:
+        return _launch(d_queries, *ctx.rotation, direction=-1.0), _launch(d_keys, *ctx.rotation, direction=-1.0), None
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is [rows, heads, head size], and `cos` and `sin` are [rows, 1, rotated size / 2]."""
-    result: Tensor = _Rotation.apply(x, cos, sin)
+def rotate(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """The first two are [rows, heads, head size], and `cos` and `sin` are [rows, 1, rotated size / 2]."""
+    result: tuple[Tensor, Tensor] = _Rotation.apply(queries, keys, (cos, sin))
     return result

@@ -5,7 +5,6 @@ import logging
 from typing import Any
 
 import torch
-from megatron.core.extensions.transformer_engine import TENorm
 from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
@@ -14,7 +13,7 @@ from transformer_engine.pytorch import DotProductAttention
 from megatron_bridge.modules.context import PackedContext
 from megatron_bridge.modules.packed_attention import PackedAttention
 
-__all__ = ["FusedAttention", "TENorm", "TESpecProvider"]
+__all__ = ["FusedAttention", "TESpecProvider"]
 
 log = logging.getLogger(__name__)
 

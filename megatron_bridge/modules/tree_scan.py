@@ -6,7 +6,6 @@ are idle, which means that the layer makes them neither decay the state nor writ
 Autograd then sums the branches' gradients, in the gather of the rows and in that of the states.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_bridge.host_arrays import to_device
 from megatron_bridge.packing.micro_batch import MicroBatch
 from megatron_bridge.packing.stretches import Stretch, stretches_by_level
 from megatron_bridge.spec.kernels import MOST_SCAN_PADDING
@@ -61,14 +61,14 @@ class TreeScan:
         idle = np.concatenate(is_idle)
         places = np.empty(len(batch.tokens), np.int64)
         places[gathered[~idle]] = np.flatnonzero(~idle)  # of a row that is scanned twice, either copy will do
-        self.gather_index = torch.as_tensor(gathered, device=device)
-        self.is_idle = torch.as_tensor(idle, device=device)
-        self.output_index = torch.as_tensor(places, device=device)
+        self.gather_index = to_device(gathered, device)
+        self.is_idle = to_device(idle, device)
+        self.output_index = to_device(places, device)
         self.ends = ends_of([length for call in self.calls for length in call.lengths], device)
 
     def _add_call(self, stretches: list[Stretch], lengths: list[int], returns_states: bool) -> None:
         places = [self._place_of_state[stretch.source] for stretch in stretches]
-        sources = torch.tensor(places, device=self.device) if any(places) else None
+        sources = to_device(np.array(places), self.device) if any(places) else None
         self.calls.append(ScanCall(lengths, ends_of(lengths, self.device), sources, returns_states))
         if returns_states:
             for stretch in stretches:
@@ -92,7 +92,7 @@ class TreeScan:
 
 
 def ends_of(lengths: list[int], device: torch.device) -> Tensor:
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+    return to_device(np.cumsum([0, *lengths], dtype=np.int32), device)
 
 
 def _lead_in_rows(stretch: Stretch, lead_in: int) -> np.ndarray:

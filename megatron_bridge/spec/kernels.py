@@ -10,9 +10,10 @@ Capability = tuple[int, int]  # a GPU's compute capability
 HOPPER = (9, 0)
 DEEP_EP_CAPABILITIES = ((9, 0), (10, 0), (10, 3))  # those that scripts/install_deepep.sh compiles for
 
-# Sizes that the kernels work in, and the memory plan counts with. The first two are by device.
+# Sizes that the kernels work in, and the memory plan counts with. The first three are by device.
 # Tokens x vocabulary rows of one tile of float32 logits. A CPU's stays in cache; a GPU's keeps its cores busy.
-LOGPROB_TILE = {"cpu": (512, 2048), "cuda": (4096, 8192)}
+LOGPROB_TILE = {"cpu": (512, 2048), "cuda": (8192, 16384)}
+LOGPROB_ROW_MULTIPLE = {"cpu": 1, "cuda": 64}  # of a tile; at other widths a GPU's kernels load one value at a time
 TRANSPORT_BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 TORCH_SCAN_CHUNK = 32  # tokens; the work within a chunk grows with its square, and chunks run in turn
 SHORTEST_SHARED_SCAN = 16  # rows; scanning fewer again in each branch costs less than a state and a kernel call

@@ -153,10 +153,10 @@ class TrainingPass:
         is_made = self.trains_weights and not self.kernels.transformer_engine
         return only_if(is_made, width * self.hidden * self.value_bytes)
 
-    def norm(self, nbytes: float, keeps_input: bool = True) -> Cost:
+    def norm(self, nbytes: float, keeps_input: bool = True, can_fuse: bool = True) -> Cost:
         output_gradient = nbytes
         working = 4 * self.in_float32(nbytes)  # torch's works in four float32 tensors
-        if self.kernels.transformer_engine:
+        if self.kernels.cuda and can_fuse:
             working = nbytes
         return piece(only_if(keeps_input, nbytes), output_gradient + working)
 
@@ -167,15 +167,14 @@ class TrainingPass:
         if self.kernels.transformer_engine:
             backward += self.gathered  # the input, gathered again; megatron-core has a standing buffer for it
         if self.lora_rank and adapted:
-            forward = 3 * output  # the layer's output, the adapter's, and their sum
-            return piece(self.residual + self.bytes_of(self.lora_rank), max(backward + self.residual, forward))
+            return piece(self.residual + self.bytes_of(self.lora_rank), backward)
         return piece(only_if(self.trains_weights, self.residual), backward)
 
     def project_out(self, width: float, adapted: bool = True) -> Cost:
         """`width` columns on this rank -> hidden states."""
         inputs = self.bytes_of(width)
         backward = self.gathered + inputs + self.weight_gradient(width)
-        if self.lora_rank and adapted:  # the input gets a gradient from the layer and one from the adapter
+        if self.lora_rank and adapted:
             low_rank = self.bytes_of(self.lora_rank) / self.tp
-            return piece(inputs + low_rank, max(backward + inputs, 2 * self.residual))
+            return piece(inputs + low_rank, backward)
         return piece(only_if(self.trains_weights, inputs), backward)

@@ -97,7 +97,7 @@ def break_the_devices_rules():
     with pytest.raises(ValueError, match="contiguous"):
         dist.all_reduce(x[..., 0])
     with pytest.raises(ValueError, match="cannot be accessed from Triton"):
-        rotate(x, torch.ones(4, 1, 2), torch.ones(4, 1, 2))
+        rotate(x, x, torch.ones(4, 1, 2), torch.ones(4, 1, 2))
 
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="was freed"):

@@ -51,7 +51,8 @@ def test_fused_kernels_are_the_default(models, libraries):
     for graph, has_cudnn_kernel in zip(graphs, (libraries, False), strict=True):
         variable_length = sum(count for name, count in graph.items() if "varlen_attn" in name)
         assert (graph["FusedAttnFuncBackward"], variable_length) == ((3, 0) if has_cudnn_kernel else (0, 3))
-        assert graph["_RotationBackward"] == 6 and graph["TritonSwiGLUFunctionBackward"] == 3
+        assert graph["_RotationBackward"] == graph["_GatherBackward"] == graph["TritonSwiGLUFunctionBackward"] == 3
+        assert graph["_FusedNormalizeBackward"] == 7
         assert not [name for name in graph if "Softmax" in name]
 
 
@@ -62,7 +63,7 @@ def test_bfloat16_gradients(models, tmp_path, libraries):
 
 
 @TORCH_ONLY
-@pytest.mark.parametrize("check", [test_gpu.compare_rotations, test_gpu.compare_attention, test_gpu.compare_logprobs])
+@pytest.mark.parametrize("check", test_gpu.KERNEL_CHECKS)
 def test_kernels(check):
     on_ranks(1, check)
 

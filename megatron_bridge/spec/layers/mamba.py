@@ -100,7 +100,7 @@ class Mamba(LayerSpec):
             like_x = 5 * x
             chunk_products = tokens * chunk * (2 * heads + groups)
             scan = piece(FLOAT32_BYTES * (convolution + like_x + chunk_products + states), FLOAT32_BYTES * 3 * x)
-            norm = training.norm(output)
+            norm = training.norm(output, can_fuse=False)
         project_in = training.project_in(projected_width, adapted=False)
         forks = training.forked_states(width * self.state_size)
         return chain([project_in, forks, scan, norm, training.project_out(width, adapted=False)])

@@ -1,0 +1,48 @@
+"""The host keeps ahead of the GPU in training: little Python for each layer, and no wait between micro-batches."""
+
+import sys
+
+from emulated.setups import LIBRARIES
+from ranks import on_ranks
+
+pytestmark = LIBRARIES
+
+MOST_CALLS_OF_A_LAYER = 1011  # 60% of what megatron-core's whole layer makes with Transformer Engine's norms
+
+
+class CallCounter:
+    """Counts calls of Python functions, but for the emulator's and all that those make."""
+
+    def __init__(self):
+        self.calls = 0
+        self.depth_in_emulator = 0
+
+    def __call__(self, frame, event, _argument):
+        file = frame.f_code.co_filename
+        if event == "call" and (self.depth_in_emulator or "/emulator/" in file or "triton/runtime/interpreter" in file):
+            self.depth_in_emulator += 1
+        elif event == "call":
+            self.calls += 1
+        elif event == "return" and self.depth_in_emulator:
+            self.depth_in_emulator -= 1
+
+
+def calls_of_a_layer(folder):
+    """From the start of the second layer's attention to the start of the third's, with a shared prompt."""
+    import on_rank
+
+    trainer = on_rank.trainer(folder, dtype="bfloat16")
+    sequences = [on_rank.sequence(5, 4, first) for first in range(3)]
+    on_rank.backward(trainer, sequences)
+    counter = CallCounter()
+    layers = trainer.model.module.decoder.layers
+    layers[2].register_forward_pre_hook(lambda *_: sys.setprofile(counter))
+    layers[4].register_forward_pre_hook(lambda *_: sys.setprofile(None))
+    on_rank.backward(trainer, sequences)
+    return counter.calls
+
+
+def test_a_qwen3_layer_makes_few_python_calls(models, record_property):
+    (calls,) = on_ranks(1, calls_of_a_layer, models("qwen3"))
+    record_property("calls", calls)
+    assert 500 < calls <= MOST_CALLS_OF_A_LAYER
