@@ -82,9 +82,7 @@ def _build_engine(launch: GenerationLaunch, world: World, planner: Planner) -> E
     tp = launch.config.engine.tp
     cache_bytes = min(world.all_gather(planner.cache_bytes(tp, world.size)))
     sequences = planner.engine_memory(tp, world.size).running_sequences(cache_bytes)
-    options = replace(
-        engine_options(launch.config, model, sequences, cache_bytes), sleeps=False, real_weights=True, packs=True
-    )
+    options = replace(engine_options(launch.config, model, sequences, cache_bytes), real_weights=True, packs=True)
     tokenizer = launch.mixture.tokenizer
     return Engine(launch.source, world, options, tokenizer.end_tokens, tokenizer.vocab)
 

@@ -44,7 +44,9 @@ from grpo.types import StoppedError
 from megatron_bridge.checkpoint.load import CheckpointReader
 from megatron_bridge.errors import counted
 from megatron_bridge.long_wait import showing_progress
+from megatron_bridge.parallel.numa import bound_to_numa_node
 from megatron_bridge.parallel.world import World
+from megatron_bridge.weights.allocator import trainers_segments
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,7 @@ def run_training(launch: TrainingLaunch, process: Process) -> tuple[RunFolder, i
     libraries = launch.config.settings.libraries
     world = World.join(timedelta(seconds=libraries.collective_timeout))
     with contextlib.ExitStack() as closing:
+        closing.enter_context(bound_to_numa_node(world))
         folder = claim_folder(launch.config.settings, launch.identity, world, closing)
         launch = _with_agreed_plan(launch, folder, world)
         timer = PhaseTimer(world)
@@ -91,13 +94,14 @@ def run_training(launch: TrainingLaunch, process: Process) -> tuple[RunFolder, i
 
 
 def _with_agreed_plan(launch: TrainingLaunch, folder: RunFolder, world: World) -> TrainingLaunch:
-    """Nodes may differ, and every rank must cut the same micro-batches and have the same cache."""
+    """Nodes may differ, and every rank must cut the same micro-batches, have the same cache and offload alike."""
     plans = world.all_gather(launch.plan)
     smallest_cache = min(plans, key=lambda plan: plan.cache_bytes)
     plan = replace(
         min(plans, key=lambda plan: plan.micro_batch_tokens),
         cache_bytes=smallest_cache.cache_bytes,
         running_sequences=smallest_cache.running_sequences,
+        offloaded={part: nbytes for plan in plans for part, nbytes in plan.offloaded.items()},
     )
     config = replace(
         launch.config,
@@ -152,7 +156,7 @@ def _build_loop(
     if checkpoint:
         state = with_carried_rollouts(state, checkpoint.carried_files, launch.source.architecture, world)
 
-    # The engine comes first and goes to sleep, so that it and the trainer are never on the device together.
+    # The engine comes first, and goes to sleep unless the trainer has room beside it.
     engine = None
     if mixture and config.has_engine:
         is_mixture = len(mixture.training) > 1
@@ -163,11 +167,13 @@ def _build_loop(
         engine = build_engine(launch, mixture, world)
         if process.goes_on:
             closing.enter_context(engine)
+    # Only now, since vLLM shares its own memory by CUDA IPC.
+    closing.enter_context(trainers_segments(world.device))
 
     frozen_models = []
     for role in config.frozen_models:
         source = launch.other_sources.get(role, launch.source)
-        frozen_models.append(FrozenModel(role, source, config, world, launch.layout))
+        frozen_models.append(FrozenModel(role, source, config, world, launch.layout, role in launch.plan.offloaded))
     trainer = build_trainer(_keeping_trained_routers(launch, checkpoint), launch.source, world, launch.layout)
     for source in launch.other_sources.values():
         trainer.model.packer.pack_for(source.architecture)
@@ -204,7 +210,7 @@ def _build_loop(
         with showing_progress("Loading the checkpoint"):
             checkpoints.load(checkpoint)
 
-    colocation = Colocation(engine, trainer, timer)
+    colocation = Colocation(engine, trainer, timer, launch.plan.offloaded)
     if state.step < config.run.steps:
         with showing_progress("Warming up"):
             warm_up(trainer, frozen_models, colocation, config.longest_trained)
@@ -248,6 +254,7 @@ def build_engine(launch: TrainingLaunch, mixture: Mixture, world: World) -> Engi
     """Asleep, if it sleeps at all."""
     plan = launch.plan
     options = engine_options(launch.config, launch.source.architecture, plan.running_sequences, plan.cache_bytes)
+    options = replace(options, sleeps="engine" in plan.offloaded)
     engine = Engine(launch.source, world, options, mixture.tokenizer.end_tokens, mixture.tokenizer.vocab)
     if options.sleeps:
         engine.sleep()

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import torch
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
 from torch import Tensor
 
 from megatron_bridge.checkpoint.hf_export import export_model
+from megatron_bridge.host_arrays import to_device
 from megatron_bridge.model import Model, TokenLogprobs
 from megatron_bridge.optimizer import MASTER_WEIGHT, Optimizer
 from megatron_bridge.options import OptimizerOptions
@@ -40,6 +40,8 @@ class Trainer:
         self.ddp = _wrap_in_ddp(model)
         self.optimizer = Optimizer(model, self.ddp, options)
         # Found now, since a tensor can't be looked at while it is offloaded.
+        # Whoever offloads this can leave it on the host: it comes back during the backward pass, or when it is needed.
+        self.optimizer_state = Offloader(self.optimizer_tensors(), but_not=self.parameter_tensors())
         all_tensors = self.parameter_tensors() + self.gradient_tensors() + self.optimizer_tensors()
         self._all_memory = Offloader(all_tensors, keep_values=False)
 
@@ -52,14 +54,18 @@ class Trainer:
                 return output.logprobs.sum(), {}
             inputs = {}
             for name, values in micro_batch.loss_inputs.items():
-                inputs[name] = torch.as_tensor(values, device=model.world.device)
+                inputs[name] = to_device(values, model.world.device)
             return loss(output, inputs)
+
+        def prefetch_optimizer_state() -> None:
+            # A part for each micro-batch, or the next one's small copies to the device would queue behind all of it.
+            self.optimizer_state.prefetch(share=1 / len(batch.micro_batches))
 
         self.ddp.train()
         self.ddp.zero_grad_buffer()
         model.count_flops(batch, passes=2 if model.adapters else 3)  # frozen weights need no gradient of their own
         own_sums = Counter[str]()
-        for metrics in model.run(self.ddp, batch, finish, forward_only=False):
+        for metrics in model.run(self.ddp, batch, finish, forward_only=False, after_forward=prefetch_optimizer_state):
             if model.speaks_for_replica:
                 own_sums.update({name: value.item() for name, value in metrics.items()})
         sums = Counter[str]()
@@ -69,6 +75,7 @@ class Trainer:
 
     def step(self, lr: float) -> float:
         """Clip the gradient and update, unless it is not finite. Returns its norm before clipping."""
+        self.optimizer_state.onload()
         return self.optimizer.step(lr)
 
     def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -77,6 +84,7 @@ class Trainer:
     def export(self, folder: Path, step: int | None = None, card: str | None = None) -> None:
         """Write the model as a Hugging Face folder. Rank 0 is sent the master weights, and holds one file's worth."""
         model = self.model
+        self.optimizer_state.onload()
         masters = self.optimizer.state(copies=False)[MASTER_WEIGHT]
         trained = self.optimizer.tensor_names()
         shapes = {name: shape for name, shape in model.table.tensors.items() if name in trained}
@@ -104,6 +112,7 @@ class Trainer:
 
     def free_memory(self) -> None:
         """At once, whoever still refers to this trainer. It can't be used afterwards."""
+        self.model.world.synchronize()  # a copy may be under way
         self._all_memory.offload()
 
 

@@ -59,8 +59,9 @@ class Updates:
         self.config = resolve(settings, self.source.architecture, self.world.device.type, functions.loss_arguments)
         layout = Layout(self.world.size, **layout or {})
         others = open_other_sources(self.config, self.source)
+        is_cuda = self.world.device.type == "cuda"
         frozen_models = [
-            FrozenModel(role, others.get(role, self.source), self.config, self.world, layout)
+            FrozenModel(role, others.get(role, self.source), self.config, self.world, layout, is_cuda)
             for role in self.config.frozen_models
         ]
         self.trainer = build_trainer(self.config, self.source, self.world, layout)

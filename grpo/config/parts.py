@@ -88,7 +88,8 @@ class GenerationConfig:
 class EngineConfig:
     tp: int
     max_tokens: int  # of a prompt and its completion, in training or in evaluation
-    offload: bool
+    offload: bool  # the cache and the micro-batch are each sized as if the other side left the device
+    keeps_what_fits: bool  # on the device, all the same
     balances: bool
     fp8: bool
     records_routes: bool

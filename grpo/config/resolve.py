@@ -197,6 +197,7 @@ def _engine_config(settings: Settings, generation: GenerationConfig, device: str
         tp=settings.layout.rollout_tp or default_rollout_tp(settings.layout.tp, device),
         max_tokens=longest,
         offload=device == "cuda" if offload is None else offload,
+        keeps_what_fits=device == "cuda" and offload is None,
         balances=settings.libraries.balance_rollouts,
         fp8=settings.libraries.rollout_fp8,
         records_routes=settings.model.router_replay,

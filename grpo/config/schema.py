@@ -316,7 +316,7 @@ class LibrarySettings(Section):
     balance_rollouts: bool = True
     """Replicas take prompts as they have room, and hand long requests to idle ones. The samples are the same."""
     offload: bool | None = None
-    """Keep the trainer's state on the host while the engine generates. Default: on a GPU."""
+    """Keep the trainer's state on the host while the engine generates. Default: on a GPU, only what does not fit."""
     rollout_fp8: bool = False
     """Sample from an FP8 copy of the policy. GPUs only."""
     vllm_args: dict[str, Any] = {}

@@ -8,6 +8,7 @@ from grpo.config.parts import Config
 from grpo.config.resolve import resolve
 from grpo.planner.engine_memory import EngineMemory, engine_memory
 from grpo.planner.hardware import PROCESS_BYTES, Hardware
+from grpo.planner.offloading import Phases, keep_what_fits, movable_parts
 from grpo.planner.plan import Choice, PartSizes, Plan
 from grpo.planner.state import StateBytes
 from grpo.planner.trainer_memory import TrainerMemory, fullest_batch
@@ -21,14 +22,17 @@ from megatron_bridge.spec.memory import FLOAT32_BYTES, BatchShape, only_if
 ENOUGH_CPU_TOKENS = 512  # more in a micro-batch gain a CPU little speed, unless they keep a group with its prompt
 LEAST_TOKENS = 256
 FILL = 0.9  # of the room, at most, for sizes that are free to choose: the plan's estimates may be a little low
+KEPT_FILL = 0.95  # of the device, at most, with the parts that stay on it: their sizes are known exactly
 
 
 class _AroundTraining(NamedTuple):
     """All of a plan that does not depend on the micro-batch."""
 
-    phases: dict[str, dict[str, float]]
-    host: PartSizes
+    phases: Phases  # with every part offloaded that can be
     cache_bytes: int
+    trainer: dict[str, float]  # the bytes of its parts that can be offloaded
+    engine: dict[str, float]  # likewise
+    frozen_models: dict[str, float]  # likewise, by role
 
 
 class Planner:
@@ -61,22 +65,29 @@ class Planner:
         around = self._around_training(layout, choice.rollout_tp)
         for tokens in self.token_counts(layout):
             passes = self._passes(choice, tokens, around)
-            if _highest(passes) <= FILL * self.hardware.memory:
+            leaves_room = _highest(passes) <= FILL * self.hardware.memory
+            if leaves_room:
                 break
         batch = self._batch(tokens, layout)
+        phases = around.phases | passes
+        parts = movable_parts(phases, around.trainer, around.engine, around.frozen_models)
+        room = only_if(self.config.engine.keeps_what_fits, KEPT_FILL * self.hardware.memory)
+        phases, offloaded = keep_what_fits(phases, parts, room)
         return Plan(
             choice=choice,
             hardware=self.hardware,
             micro_batch_tokens=tokens,
             rows=batch.rows,
+            is_tight=not leaves_room,
             cache_bytes=around.cache_bytes,
             cached_sequences=engine.cached_sequences(around.cache_bytes),
             running_sequences=engine.running_sequences(around.cache_bytes),
             cache_blocks=around.cache_bytes // engine.blocks.bytes if engine.blocks else None,
             rank_parameters=max(state.numel for state in self.trainer.states(layout)),
             logprob_bytes=int(self.trainer.logprob_pass(layout, batch)),
-            phases={name: _whole_bytes(parts) for name, parts in (around.phases | passes).items()},
-            host=around.host,
+            phases={name: _whole_bytes(parts) for name, parts in phases.items()},
+            offloaded=_whole_bytes(offloaded),
+            host=self._host(layout, offloaded),
         )
 
     def cache_bytes(self, tp: int, ranks: int, beside: float = 0, share: float = FILL) -> int:
@@ -91,7 +102,9 @@ class Planner:
     def peak_at_rest(self, layout: Layout, rollout_tp: int) -> float:
         """A quick lower bound on the plan's peak, without activations. The host counts too, scaled to the device."""
         around = self._around_training(layout, rollout_tp)
-        host = sum(around.host.values()) / (self.hardware.host_memory or math.inf) * self.hardware.memory
+        always_offloaded = {} if self.config.engine.keeps_what_fits else around.trainer | around.frozen_models
+        host_bytes = sum(self._host(layout, always_offloaded).values())
+        host = host_bytes / (self.hardware.host_memory or math.inf) * self.hardware.memory
         return max(host, *(sum(parts.values()) for parts in around.phases.values()))
 
     def least_training(self, choice: Choice) -> float:
@@ -165,15 +178,8 @@ class Planner:
             "staging": only_if(self.has_engine and divides_weights, self._staging(layout.ranks)),
             "reserve": hardware.reserve + deep_ep_buffers,
         }
-        host = {
-            "offloaded": only_if(self.offloads, max(state.parameters + state.optimizer for state in states)),
-            "snapshot": max(state.saved for state in states),  # a stop saves even with --save-every 0
-            **frozen,
-            "processes": PROCESS_BYTES["cuda"],
-        }
         if not hardware.cuda:  # the host is the device
-            always["host_copies"] = host["snapshot"] + sum(frozen.values())
-            host = {}
+            always["host_copies"] = max(state.saved for state in states) + sum(frozen.values())
 
         idle_engine: dict[str, float] = {}
         idle_trainer: dict[str, float] = {}
@@ -195,10 +201,33 @@ class Planner:
         phases["save"] = phases["train"] | {
             "staging": always["staging"] + self._staging(layout.ranks) + largest_exported
         }
-        ranks_on_node = min(hardware.ranks_per_node, layout.ranks)
-        return _AroundTraining(phases, _whole_bytes({part: size * ranks_on_node for part, size in host.items()}), cache)
+        movable_state = {
+            "parameters": parameters,
+            "gradients": max(state.gradients for state in states),
+            "optimizer": max(state.optimizer for state in states),
+        }
+        return _AroundTraining(
+            phases=phases,
+            cache_bytes=cache,
+            trainer=movable_state if self.offloads else {},
+            engine={"engine_weights": engine.weights, "cache": cache} if self.offloads else {},
+            frozen_models={role: nbytes for role, nbytes in frozen.items() if nbytes and hardware.cuda},
+        )
 
-    def _passes(self, choice: Choice, tokens: int, around: _AroundTraining) -> dict[str, dict[str, float]]:
+    def _host(self, layout: Layout, offloaded: dict[str, float]) -> PartSizes:
+        """What a node with GPUs holds in its own memory."""
+        if not self.hardware.cuda:
+            return {}
+        of_rank = {
+            "offloaded": offloaded.get("parameters", 0) + offloaded.get("optimizer", 0),
+            "snapshot": max(state.saved for state in self.trainer.states(layout)),  # a stop saves in any run
+            **{role: offloaded.get(role, 0) for role in self.config.frozen_models},
+            "processes": PROCESS_BYTES["cuda"],
+        }
+        ranks_on_node = min(self.hardware.ranks_per_node, layout.ranks)
+        return _whole_bytes({part: size * ranks_on_node for part, size in of_rank.items()})
+
+    def _passes(self, choice: Choice, tokens: int, around: _AroundTraining) -> Phases:
         """The phases in which micro-batches go through a model. The source as a reference needs less than training."""
         passes = {"train": self._training(choice, tokens, around)}
         layout = choice.layout
@@ -222,7 +251,7 @@ class Planner:
         return around.phases["train"] | _parts_of_state(worst.state) | passing
 
 
-def _highest(phases: dict[str, dict[str, float]]) -> float:
+def _highest(phases: Phases) -> float:
     return max(sum(parts.values()) for parts in phases.values())
 
 

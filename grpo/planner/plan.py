@@ -28,6 +28,7 @@ class Plan:
     hardware: Hardware
     micro_batch_tokens: int
     rows: int  # of the fullest micro-batch, on one rank
+    is_tight: bool  # even the smallest micro-batch leaves little room
     cache_bytes: int
     cached_sequences: int  # of full length, in a replica
     running_sequences: int  # the most that a replica runs at once
@@ -35,6 +36,7 @@ class Plan:
     rank_parameters: int  # a count
     logprob_bytes: int  # of the log-prob pass, whether or not the peak falls in it
     phases: dict[str, PartSizes]
+    offloaded: PartSizes  # a rank's parts that leave the device between their phases, as offloading.py names them
     host: PartSizes  # of a node, beside the phases
 
     @property

@@ -102,6 +102,7 @@ def as_json(
         "cached_sequences": plan.cached_sequences,
         "running_sequences": plan.running_sequences,
         "cache_blocks": plan.cache_blocks,
+        "offloaded": plan.offloaded,
         "host": plan.host,
         "disk": planner.disk(),
         "estimate": _time(estimator.estimate(plan)) | {"assumed": assumed},
@@ -161,6 +162,8 @@ def show(
             f"Engine: a replica runs up to {plan.running_sequences} sequences at once, "
             f"and its cache holds {plan.cached_sequences} of the longest."
         )
+    if hardware.cuda and (planner.has_engine or planner.config.frozen_models):
+        say(f"Offloaded between phases: {', '.join(plan.offloaded) or 'nothing'}.")
     if plan.host:
         parts = ", ".join(f"{name} {gib(size)}" for name, size in plan.host.items())
         say(f"Host memory a node: {gib(sum(plan.host.values()))} ({parts}).")

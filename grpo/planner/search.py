@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from grpo.planner.estimate import FILL, Planner
+from grpo.planner.estimate import Planner
 from grpo.planner.plan import Choice, Plan
 from grpo.planner.step_time import StepEstimator
 from grpo.planner.workload import Workload, assumed_workload
@@ -79,8 +79,7 @@ class LayoutSearch:
     def rank(self, plan: Plan) -> float:
         """The estimated seconds of a step, and a little more for a layout that is intricate or barely fits."""
         seconds = self.estimator.estimate(plan).seconds * handicap(plan.choice.layout)
-        fullest_pass = max(sum(plan.phases[phase].values()) for phase in ("train", *self.planner.others))
-        if fullest_pass > FILL * plan.hardware.memory:
+        if plan.is_tight:
             return seconds * (1 + TIGHT_FIT_GAIN)
         return seconds
 
@@ -149,8 +148,7 @@ class LayoutSearch:
                 break
             if at_rest(layout) > memory or least(layout, modes[-1]) > memory:
                 continue
-            offloading = estimator.offloading_seconds(layout)
-            hopeful = [mode for mode in modes if best_rank(layout, mode) + offloading < to_beat]
+            hopeful = [mode for mode in modes if best_rank(layout, mode) < to_beat]
             plans = [self._with_engine(layout, mode, sizes) for mode in hopeful if least(layout, mode) <= memory]
             if fitting := [plan for plan in plans if plan.fits]:
                 found = sorted([*found, min(fitting, key=self.rank)], key=self.rank)[:count]

@@ -42,13 +42,13 @@ class StepEstimator:
         layout, recompute, _ = plan.choice
         counted = self._training.seconds(layout, recompute, plan.micro_batch_tokens)
         for role, time in self._scoring.items():
-            onloading = self.planner.hardware.speed.offloading(plan.phases[role].get("frozen_weights", 0))
+            onloading = self.planner.hardware.speed.offloading(plan.offloaded.get(role, 0))
             counted[role] = onloading + time.forward_seconds(layout, plan.micro_batch_tokens)
         training = {part: SLOWDOWN * seconds for part, seconds in counted.items() if seconds}
         all_phases = {
             "generate": self.generation_seconds(plan),
             "train": sum(training.values()),
-            "swap": self.weight_sync_seconds(layout.ranks) + self.offloading_seconds(layout),
+            "swap": self.weight_sync_seconds(layout.ranks) + self.offloading_seconds(plan),
         }
         phases = {phase: seconds for phase, seconds in all_phases.items() if seconds}
         rate = self.workload.tokens / sum(phases.values()) / layout.ranks
@@ -72,12 +72,11 @@ class StepEstimator:
         over_network = only_if(ranks > per_node, speed.sending(nbytes / per_node, across_nodes=True))
         return SLOWDOWN * (copying + within_node + over_network)
 
-    def offloading_seconds(self, layout: Layout) -> float:
-        """Parameters and optimizer state go to the host, and come back."""
-        if not self.planner.offloads:
-            return 0
-        offloaded = max(state.parameters + state.optimizer for state in self.planner.trainer.states(layout))
-        return SLOWDOWN * self.planner.hardware.speed.offloading(2 * offloaded)
+    def offloading_seconds(self, plan: Plan) -> float:
+        """Frozen parameters go to the host only once, and the optimizer's state comes back behind the backward pass."""
+        copies_of_parameters = 1 if self.planner.config.model.lora else 2
+        copied = copies_of_parameters * plan.offloaded.get("parameters", 0) + plan.offloaded.get("optimizer", 0)
+        return SLOWDOWN * self.planner.hardware.speed.offloading(copied)
 
     # Lower bounds for the search. They are quick, since they need no memory plan.
 

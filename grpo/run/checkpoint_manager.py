@@ -27,6 +27,7 @@ class CheckpointManager:
         """`info` goes into every checkpoint."""
         self.folder = folder
         self.optimizer = trainer.optimizer
+        self.optimizer_state = trainer.optimizer_state
         self.store = store
         self.config = config
         self.info = info
@@ -47,6 +48,7 @@ class CheckpointManager:
             self.last_saved_step = checkpoint.state.step
 
     def copy_to_host(self) -> None:
+        self.optimizer_state.onload()
         self.saver.snapshot()
 
     def write_in_background(self, state: TrainState) -> None:

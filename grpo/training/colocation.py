@@ -1,6 +1,8 @@
-"""The engine and the trainer share each device, and only one of them is on it at a time."""
+"""The engine and the trainer share each device, and take turns. What does not fit beside the other is offloaded."""
 
 import logging
+from collections.abc import Collection
+from typing import Literal
 
 import torch
 
@@ -18,14 +20,19 @@ GROWTH_GIB = 1.0  # of the memory that is left after the engine sleeps, before t
 class Colocation:
     """The trainer has the device at first, so an engine that sleeps must be asleep. A replay has no engine."""
 
-    def __init__(self, engine: Engine | None, trainer: Trainer, timer: PhaseTimer) -> None:
+    def __init__(self, engine: Engine | None, trainer: Trainer, timer: PhaseTimer, offloaded: Collection[str]) -> None:
+        """`offloaded` names the parts that leave the device, as the memory plan has chosen them."""
         self.engine = engine
         self.trainer = trainer
         self.timer = timer
         self.world = timer.world
-        self.parameters = Offloader(trainer.parameter_tensors())
+        self.offloaded = offloaded
+        parameters = trainer.parameter_tensors()
+        self.trained_parameters = Offloader(parameter for parameter in parameters if parameter.requires_grad)
+        self.frozen_parameters = Offloader(
+            (parameter for parameter in parameters if not parameter.requires_grad), is_constant=True
+        )
         self.gradients = Offloader(trainer.gradient_tensors(), keep_values=False)
-        self.optimizer_state = Offloader(trainer.optimizer_tensors(), but_not=trainer.parameter_tensors())
         # What a CPU's engine lends to the trainer's activations.
         self.lent_weights = Offloader(engine.spare_memory() if engine else [], keep_values=False)
         self.engine_has_device = False
@@ -35,38 +42,43 @@ class Colocation:
         """Give the engine the device, and the trainer's weights."""
         if self.engine is None or self.engine_has_device:
             return
-        sleeps = self.engine.options.sleeps
         with self.timer("swap"):
             self.lent_weights.onload()
-            if sleeps:
-                self._offload(self.gradients, self.optimizer_state)
-                self.engine.wake("weights")
+            if "gradients" in self.offloaded:
+                self.gradients.offload()
+            if "optimizer" in self.offloaded:
+                self.trainer.optimizer_state.offload()
+            self._wake(self.engine, "weights")
             self.engine.update_weights(self.trainer.hf_weights())
-            if sleeps:
-                self._offload(self.parameters)
-                self.engine.wake("kv_cache")
+            if "parameters" in self.offloaded:
+                self.trained_parameters.offload()
+                self.frozen_parameters.offload()
+            self._wake(self.engine, "kv_cache")
         self.engine_has_device = True
         for route, nbytes in self.trainer.model.transport.bytes_by_route.items():
             self.timer.record_highest({f"swap/{route}_gib": nbytes / GIB})
         self._record_memory("memory/device_to_engine_gib")
 
     def give_device_to_trainer(self) -> None:
+        """The trainer fetches its optimizer's state itself, when it needs it."""
         if self.engine is None or not self.engine_has_device:
             return
         with self.timer("swap"):
             if self.engine.options.sleeps:
+                self.timer.record_device_peak()
                 self.engine.sleep()
                 self._watch_growth(self._record_memory("memory/device_after_sleep_gib"))
-                for offloader in (self.parameters, self.optimizer_state, self.gradients):
-                    offloader.onload()
+            for offloader in (self.trained_parameters, self.frozen_parameters, self.gradients):
+                offloader.onload()
             self.lent_weights.offload()
         self.engine_has_device = False
         self._record_memory("memory/device_to_trainer_gib")
 
-    def _offload(self, *offloaders: Offloader) -> None:
-        for offloader in offloaders:
-            offloader.offload()
-        torch.cuda.empty_cache()  # vLLM takes its memory from the driver, not from torch's cache
+    def _wake(self, engine: Engine, part: Literal["weights", "kv_cache"]) -> None:
+        if engine.options.sleeps:
+            torch.cuda.empty_cache()  # vLLM takes its memory from the driver, not from torch's cache
+            self.timer.record_device_peak()
+            engine.wake(part)
 
     def _record_memory(self, metric: str) -> float:
         """The GiB in use on the device, by torch or not."""

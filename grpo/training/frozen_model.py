@@ -17,9 +17,11 @@ from megatron_bridge.weights.offload import Offloader
 
 
 class FrozenModel:
-    """It is sharded as the policy is, and waits in host memory."""
+    """It is sharded as the policy is, and waits in host memory if the device has no room for it."""
 
-    def __init__(self, role: str, source: Source, config: Config, world: World, layout: Layout) -> None:
+    def __init__(
+        self, role: str, source: Source, config: Config, world: World, layout: Layout, is_offloaded: bool
+    ) -> None:
         """`role` is a key of `config.frozen_models`. Build this before the trainer, while the device has room."""
         self.role = role
         self.is_the_source = not config.frozen_models[role]
@@ -30,7 +32,7 @@ class FrozenModel:
         options = replace(config.model, recompute="none") if self.is_the_source else config.model.of_another_model()
         self.model = Model(source, world, layout, options)
         self.model.quantizer.round_parameters()
-        if world.device.type == "cuda":
+        if is_offloaded:
             self.weights = Offloader([parameter for _, parameter in self.model.parameters], is_constant=True)
             self.weights.offload()
             torch.cuda.empty_cache()  # or the next model's tensors would be cut from its blocks

@@ -1,6 +1,7 @@
 """Making room on the device: tensors keep their identity and their views while their memory is away."""
 
 import weakref
+from collections import deque
 from collections.abc import Iterable
 
 import torch
@@ -39,32 +40,66 @@ class Offloader:
         self.is_constant = is_constant
         self.host: Tensor | None = None
         self.is_offloaded = False
+        self._not_copied_back: deque[tuple[Tensor, Tensor]] = deque()  # on the device, and on the host
+        self._copy_stream: torch.cuda.Stream | None = None
 
     def offload(self) -> None:
         if self.is_offloaded:
             return
+        self.onload()  # which ends one that is under way
         if self.host is None or not self.is_constant:
-            for on_device, on_host in self._pairs():
-                on_host.copy_(on_device)
+            pairs = self._pairs()
+            for on_device, on_host in pairs:
+                on_host.copy_(on_device, non_blocking=True)
+            if pairs and self._device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
         for storage in self.storages:
             storage.resize_(0)
         self.is_offloaded = True
 
     def onload(self) -> None:
-        if not self.is_offloaded:
-            return
-        for storage, size in zip(self.storages, self.sizes, strict=True):
-            storage.resize_(size)
-        for on_device, on_host in self._pairs():
-            on_device.copy_(on_host, non_blocking=True)
-        self.is_offloaded = False
+        """Kernels that are launched afterwards find all the values. This does not wait for the device."""
+        self._allocate()
+        while self._not_copied_back:
+            self._copy_one_back()
+        if self._copy_stream is not None:
+            torch.cuda.current_stream().wait_stream(self._copy_stream)
 
-    def _pairs(self) -> Iterable[tuple[Tensor, Tensor]]:
+    def prefetch(self, share: float) -> None:
+        """Copy this share of the bytes back, beside the kernels that are launched next. `onload` must follow."""
+        self._allocate()
+        if not self._not_copied_back or self._device.type != "cuda":
+            return
+        if self._copy_stream is None:
+            self._copy_stream = torch.cuda.Stream(self._device)
+        self._copy_stream.wait_stream(torch.cuda.current_stream())  # whose kernels may still use that memory
+        due_bytes = share * sum(self.sizes)
+        with torch.cuda.stream(self._copy_stream):
+            while self._not_copied_back and due_bytes > 0:
+                due_bytes -= self._copy_one_back()
+
+    @property
+    def _device(self) -> torch.device:
+        return self.storages[0].device
+
+    def _allocate(self) -> None:
+        if self.is_offloaded:
+            for storage, size in zip(self.storages, self.sizes, strict=True):
+                storage.resize_(size)
+            self._not_copied_back = deque(self._pairs())
+            self.is_offloaded = False
+
+    def _copy_one_back(self) -> int:
+        """Returns its bytes."""
+        on_device, on_host = self._not_copied_back.popleft()
+        on_device.copy_(on_host, non_blocking=True)
+        return on_device.nbytes
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Each storage's bytes, and their place on the host."""
         if not self.keep_values or not self.storages:
             return []
-        device = self.storages[0].device
         if self.host is None:
-            self.host = host_buffer(sum(self.sizes), device)
-        views = [torch.empty(0, dtype=torch.uint8, device=device).set_(storage) for storage in self.storages]
-        return zip(views, self.host.split(self.sizes), strict=True)
+            self.host = host_buffer(sum(self.sizes), self._device)
+        views = [torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage) for storage in self.storages]
+        return list(zip(views, self.host.split(self.sizes), strict=True))

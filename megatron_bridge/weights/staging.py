@@ -1,40 +1,23 @@
 """One buffer a rank that its node's other ranks can read. Only making and opening a handle differ by device."""
 
-import contextlib
 import logging
 import os
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_bridge.parallel.world import World
+from megatron_bridge.weights.allocator import expandable_segments
 
 log = logging.getLogger(__name__)
-
-
-@contextlib.contextmanager
-def _without_expandable_segments() -> Iterator[None]:
-    """Sharing an expandable segment needs pidfd_getfd, which containers deny."""
-    settings = torch.cuda.memory._snapshot()["allocator_settings"]
-    if not settings["expandable_segments"]:
-        yield
-        return
-    # Setting one option resets the others, so the user's whole string is put back.
-    users_options = settings["PYTORCH_CUDA_ALLOC_CONF"]
-    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
-    try:
-        yield
-    finally:
-        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:True,{users_options}".rstrip(","))
 
 
 def _make_cuda(size: int, device: torch.device) -> tuple[Tensor, Any]:
     from torch.multiprocessing.reductions import reduce_tensor
 
-    with _without_expandable_segments():
+    with expandable_segments(False):
         buffer = torch.empty(size, dtype=torch.uint8, device=device)
     return buffer, reduce_tensor(buffer)
 

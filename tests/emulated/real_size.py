@@ -212,7 +212,7 @@ def start(recipe, ranks, folder, changes):
     gc.collect()
     resting_bytes = torch.cuda.memory_allocated() - before
 
-    colocation = Colocation(engine, trainer, PhaseTimer(world))
+    colocation = Colocation(engine, trainer, PhaseTimer(world), launch.plan.offloaded)
     with Writes() as writes:
         colocation.sync_weights_to_engine()
     free, total = torch.cuda.mem_get_info()

@@ -47,7 +47,6 @@ def engine_options(config: Config, model: Architecture, max_sequences: int, cach
         max_tokens=config.engine.max_tokens,
         max_sequences=max_sequences,
         cache_bytes=cache_bytes,
-        sleeps=config.engine.offload,
         fp8=config.engine.fp8,
         routes=config.engine.records_routes,
         kept_tokens=config.engine.records_kept_tokens,

@@ -33,27 +33,29 @@ class PhaseTimer:
     @contextlib.contextmanager
     def __call__(self, name: str) -> Iterator[None]:
         self.current = Phase(name, time.monotonic())
-        is_cuda = self.world.device.type == "cuda"
-        if is_cuda:
+        if self.world.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
         with torch.profiler.record_function(f"phase/{name}"):
             yield
             self.world.synchronize()
         self.seconds[name] += time.monotonic() - self.current.since
         host_gib = psutil.Process().memory_info().rss / GIB
-        peak_gib = self._device_peak() / GIB
         self.record_highest({"memory/host_gib": host_gib, f"memory/host_{name}_gib": host_gib})
-        self.record_highest({"memory/device_peak_gib": peak_gib})
-        if is_cuda:
-            self.record_highest({f"memory/device_peak_{name}_gib": peak_gib})
+        self.record_device_peak()
         self.current = Phase(f"after {name}", time.monotonic())
 
-    def _device_peak(self) -> int:
+    def record_device_peak(self) -> None:
+        """Call this before the engine wakes or sleeps too, since only torch's part of the memory has a history."""
         if self.world.device.type != "cuda":
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            self.record_highest({"memory/device_peak_gib": peak / GIB})
+            return
         # torch's own count includes a sleeping engine, so ask the driver, and add what torch has given back since.
         free, total = torch.cuda.mem_get_info()
-        return total - free + torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+        peak = total - free + torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+        torch.cuda.reset_peak_memory_stats()
+        for metric in ("memory/device_peak_gib", f"memory/device_peak_{self.current.name}_gib"):
+            self.record_highest({metric: peak / GIB})
 
     def record_highest(self, metrics: dict[str, float]) -> None:
         """Metrics of which the step's highest, on any rank, is reported."""
