@@ -221,7 +221,7 @@ def _build_loop(
         go_on_after(state.step, folder, config.settings.flat(), changes, mixture.split if mixture else None)
     planned = {phase: sum(parts.values()) for phase, parts in launch.plan.phases.items()}
     logger = closing.enter_context(
-        contextlib.closing(RunLogger(config, folder, state, timer, process.console, planned))
+        contextlib.closing(RunLogger(config, folder, state, timer, process.console, planned, trainer.model))
     )
     return TrainingLoop(
         config=config,

@@ -167,6 +167,8 @@ class RunConfig:
     max_mismatch: float  # above which the run warns
     max_skipped_updates: int
     profiled_step: int
+    profile_operators: bool
+    profile_growth: int  # the step after which Python's allocations are traced
 
 
 @dataclass(frozen=True, kw_only=True)

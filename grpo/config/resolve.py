@@ -255,4 +255,6 @@ def _run_config(settings: Settings, sampling: SamplingParams) -> RunConfig:
         max_mismatch=math.inf if _ignores_truncation(settings, sampling) else run.max_gap,
         max_skipped_updates=run.max_skipped_updates,
         profiled_step=run.profile or 0,
+        profile_operators=run.profile_operators,
+        profile_growth=run.profile_growth or 0,
     )

@@ -361,7 +361,13 @@ class RunSettings(Section):
     wandb_project: str | None = None
     """Also log to this Weights & Biases project."""
     profile: PositiveInt | None = None
-    """Write a torch trace of this step, and the allocation sites that grew from it to the end, to profile/."""
+    """Write a torch trace of this step to profile/. It names the phases and the trainer's layers."""
+    profile_operators: bool = True
+    """The trace has every torch operator and allocation. Without them, it has only the phases, the layers and the
+    GPU's kernels, and the step is slowed less."""
+    profile_growth: PositiveInt | None = None
+    """Write the Python allocation sites that grew from this step to the end of the run to profile/. This slows every
+    later step."""
 
 
 class Settings(Section):

@@ -14,14 +14,16 @@ from grpo.rollout.generator import GenerationReport
 from grpo.rollout.statistics import episode_metrics, metrics_by_task
 from grpo.run.folder import RunFolder
 from grpo.run.json_lines import read_lines
+from grpo.run.monitor.allocation_sites import AllocationSites
 from grpo.run.monitor.console import Console, ShownSample
 from grpo.run.monitor.health import Health
 from grpo.run.monitor.metrics import MetricsWriter, as_markdown
 from grpo.run.monitor.peak_flops import peak_flops
 from grpo.run.monitor.phases import PhaseTimer
-from grpo.run.monitor.profile import Profile
+from grpo.run.monitor.profile import tracing
 from grpo.run.monitor.reward_spread import reward_weights_by_task, spread_metrics
 from grpo.types import Episode, Rollout, TrainState
+from megatron_bridge.model import Model
 from megatron_bridge.spec.memory import GIB
 
 SHOWN_COMPLETIONS = 4  # that TensorBoard gets of a step
@@ -41,8 +43,9 @@ class RunLogger:
         timer: PhaseTimer,
         console: Console,
         planned: Mapping[str, int],
+        policy: Model,
     ) -> None:
-        """`planned` are the memory plan's bytes on a rank, by phase."""
+        """`planned` are the memory plan's bytes on a rank, by phase. A profile names the layers of `policy`."""
         self.is_supervised = config.is_supervised
         self.timer = timer
         self.world = timer.world
@@ -55,7 +58,12 @@ class RunLogger:
         self.reward_weights = reward_weights_by_task(config)
         self.planned_memory = {f"memory/planned_{phase}_gib": nbytes / GIB for phase, nbytes in planned.items()}
         self.planned_memory["memory/planned_gib"] = max(planned.values()) / GIB
-        self.profile = Profile(folder.profile, self.world.rank, config.run.profiled_step)
+        self.policy = policy
+        self.profiled_step = config.run.profiled_step
+        self.profile_operators = config.run.profile_operators
+        self.trace_file = folder.profile / f"trace_rank_{self.world.rank}.json.gz"
+        growth_file = folder.profile / f"growth_rank_{self.world.rank}.txt"
+        self.allocation_sites = AllocationSites(growth_file, config.run.profile_growth)
         self.peak_flops = peak_flops(self.world.device)
         self.step_started = time.monotonic()
         console.start_bar(state.step, config.run.steps)
@@ -63,8 +71,11 @@ class RunLogger:
     @contextlib.contextmanager
     def timing(self, step: int) -> Iterator[None]:
         self.step_started = time.monotonic()
-        with self.profile.of(step):
+        with contextlib.ExitStack() as profiling:
+            if step == self.profiled_step:
+                profiling.enter_context(tracing(self.trace_file, self.policy, self.profile_operators))
             yield
+        self.allocation_sites.start_if_due(step)
 
     def log_step(
         self,
@@ -122,7 +133,7 @@ class RunLogger:
 
     def close(self) -> None:
         self.console.stop_bar()
-        self.profile.close()
+        self.allocation_sites.close()
         if self.writer:
             self.writer.close()
 

@@ -1,35 +1,68 @@
-"""--profile: a torch trace of one step, and the allocation sites that grew from then to the end of the run."""
+"""--profile: a torch trace of one step, which names its phases and the trainer's layers."""
 
 import contextlib
-import tracemalloc
+import functools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from megatron_bridge.model import Model
 
 
-class Profile:
-    def __init__(self, folder: Path, rank: int, step: int) -> None:
-        self.folder = folder
-        self.rank = rank
-        self.step = step
+@contextlib.contextmanager
+def tracing(file: Path, model: Model, records_operators: bool) -> Iterator[None]:
+    """Write a trace of what runs inside, in Chrome's format. The hooks that name the layers are removed afterwards."""
+    profiler = torch.profiler.profile(profile_memory=records_operators)
+    # megatron-core counts attention and the MLP after it as two layers. The names have the checkpoint's numbers.
+    blocks = model.source.architecture.blocks
+    names = [f"layer/{number}/{type(part).__name__}" for number, block in enumerate(blocks) for part in block]
+    with contextlib.ExitStack() as stack:
+        for layer in model.module.decoder.layers:
+            stack.enter_context(_naming_passes(layer, names[layer.layer_number - 1]))
+        if not records_operators:
+            stack.enter_context(_only_named_ranges())
+        stack.enter_context(profiler)
+        yield
+    file.parent.mkdir(exist_ok=True)
+    profiler.export_chrome_trace(str(file))
 
-    @contextlib.contextmanager
-    def of(self, step: int) -> Iterator[None]:
-        if step != self.step:
-            yield
-            return
-        with torch.profiler.profile(profile_memory=True) as profiler:
-            yield
-        self.folder.mkdir(exist_ok=True)
-        profiler.export_chrome_trace(str(self.folder / f"trace_rank_{self.rank}.json.gz"))
-        tracemalloc.start(4)
 
-    def close(self) -> None:
-        if self.step and tracemalloc.is_tracing():
-            sites = tracemalloc.take_snapshot().statistics("traceback")[:25]
-            tracemalloc.stop()
-            lines = [f"Python's allocations that were made after step {self.step} and are still held, largest first."]
-            for site in sites:
-                lines += ["", f"{site.size / 1024:.0f} KiB in {site.count} blocks", *site.traceback.format()]
-            (self.folder / f"growth_rank_{self.rank}.txt").write_text("\n".join(lines) + "\n")
+@contextlib.contextmanager
+def _naming_passes(layer: torch.nn.Module, name: str) -> Iterator[None]:
+    """The layer's forward pass becomes a range in the trace, and a mark shows where its backward pass begins.
+
+    A range around the backward pass would begin inside one of autograd's ranges and end inside another, and ranges on
+    one thread of a trace must nest.
+    """
+    forward_range = contextlib.ExitStack()
+
+    def before_forward(_layer: Any, _inputs: Any) -> None:
+        forward_range.enter_context(record_function(f"{name}/forward"))
+
+    def after_forward(_layer: Any, _inputs: Any, output: Any) -> None:
+        forward_range.close()
+        hidden_states = output[0] if isinstance(output, tuple) else output
+        if isinstance(hidden_states, Tensor) and hidden_states.requires_grad:
+            hidden_states.register_hook(before_backward)
+
+    def before_backward(_gradient: Tensor) -> None:
+        with record_function(f"{name}/backward"):
+            pass
+
+    with layer.register_forward_pre_hook(before_forward), layer.register_forward_hook(after_forward, always_call=True):
+        yield
+
+
+def _only_named_ranges() -> contextlib.AbstractContextManager[Any]:
+    """A profiler that starts inside records `record_function`'s ranges and the GPU's work, and no torch operator.
+
+    torch's public switch for the host's events would drop the ranges too, so this passes an argument that it hides.
+    """
+    scopes = {torch._C._profiler.RecordScope.USER_SCOPE}
+    enable = functools.partial(torch.autograd._enable_profiler, scopes=scopes)  # type: ignore[call-arg]
+    return mock.patch("torch.autograd.profiler._enable_profiler", enable)
