@@ -14,7 +14,8 @@ setup:
 setup-emulated: setup
 	@scripts/setup_emulated.sh
 
-# For the benchmark, and for its chat templates. Its own dependencies are among the pins already.
+# For the benchmark, and for its chat templates. With it comes Liger, which it uses on a GPU.
+# Their own dependencies are among the pins already.
 setup-trl: setup
 	$(BIN)/uv pip install --quiet --python .venv --no-deps --require-hashes -r requirements/bench.txt
 
@@ -60,8 +61,8 @@ test-gpu: $(if $(PYTHON),,setup)
 gpu-report: $(if $(PYTHON),,setup)
 	$(or $(PYTHON),$(BIN)/python) -m scripts.gpu_report $(ARGS)
 
-bench: setup-trl
-	$(BIN)/python scripts/bench_trl.py $(or $(ARGS),demo)
+bench: $(if $(PYTHON),,setup-trl)
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(PYTHON),$(BIN)/python) scripts/bench_trl.py $(or $(ARGS),demo)
 
 # Needs a CUDA toolkit but no GPU, and compiles for half an hour or more.
 GPU_VENV ?= .venv-gpu

@@ -1,6 +1,7 @@
 """The trainers that bench_trl.py starts. Each stops its own process before every step, and writes metrics.jsonl."""
 
 import functools
+import importlib.util
 import json
 import os
 import signal
@@ -11,31 +12,32 @@ from pathlib import Path
 from typing import Any
 
 import bench_tools
+import bench_workloads
+from bench_workloads import GROUP_SIZE, WORKLOADS, Workload
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS = 4
-GROUP = 8
 LR = 1e-5
-EVAL_ROWS = 64
 EVAL_EVERY = 5
-PROMPT_TOKENS = {"demo": 64, "gsm8k": 320, "long": 512, "tools": 256, "slow-tools": 256}
-NEW_TOKENS = {"demo": 16, "gsm8k": 128, "long": 16, "tools": 48, "slow-tools": 48}  # of a turn
-WITH_TOOLS = ("tools", "slow-tools")
 TURNS = 4
 EPISODE_TOKENS = 256  # after the prompt
+GIB = 2**30
 OURS = ("ours", "ours-no-skip", "ours-instant")  # the last skips nothing either, and its tools are never slow
-TRAINERS = (*OURS, *(f"{mode}-{n}" for mode in ("trl", "trl-vllm") for n in (1, 2, 4, 8, 16, 32)))
+TRAINERS = (*OURS, *(f"{mode}-{n}" for mode in ("trl", "trl-vllm") for n in (1, 2, 4, 8, 16, 32, 64, 128)))
 
 
-def model_for(workload: str) -> str:
-    return str(bench_tools.TAUGHT / "hf") if workload in WITH_TOOLS else MODEL
+def trl_micro_batch(name: str) -> int | None:
+    """The samples of a micro-batch, in which each of TRL's names ends. Ours have none."""
+    return None if name in OURS else int(name.rpartition("-")[2])
+
+
+def uses_liger(workload: Workload) -> bool:
+    return workload.on_gpu and importlib.util.find_spec("liger_kernel") is not None
 
 
 def wait_for_turn() -> None:
     signal.raise_signal(signal.SIGSTOP)
 
 
-def ours(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> None:
+def ours(name: str, folder: Path, workload: Workload, steps: int, evaluates: bool) -> None:
     from grpo.cli.train import main
     from grpo.run.progress import RunProgress
 
@@ -48,21 +50,26 @@ def ours(name: str, folder: Path, workload: str, steps: int, evaluates: bool) ->
             wait_for_turn()
 
     RunProgress.remaining_steps = in_turns  # type: ignore[method-assign, assignment]
-    flags = f"--steps {steps} --lr {LR} --prompts-per-step {PROMPTS} --group-size {GROUP} --save-every 0"
-    flags += f" --max-prompt-tokens {PROMPT_TOKENS[workload]} --max-new-tokens {NEW_TOKENS[workload]} --seed 0"
+    flags = f"--steps {steps} --lr {LR} --prompts-per-step {workload.prompts} --group-size {GROUP_SIZE} --save-every 0"
+    flags += f" --max-prompt-tokens {workload.prompt_tokens} --max-new-tokens {workload.new_tokens} --seed 0"
     flags += f" --eval-every {EVAL_EVERY * evaluates}" + " --no-skip-zero-advantages" * (name != "ours")
+    flags += f" --lora-rank {workload.lora_rank}"
     paths = {"--data": "train.jsonl", "--eval-data": "eval.jsonl", "--output": name}
-    arguments = [f"--model={model_for(workload)}", *(f"{flag}={folder / path}" for flag, path in paths.items())]
-    if workload in WITH_TOOLS:
-        flags += f" --max-turns {TURNS} --max-total-tokens {PROMPT_TOKENS[workload] + EPISODE_TOKENS}"
+    arguments = [f"--model={workload.model(folder)}", *(f"{flag}={folder / path}" for flag, path in paths.items())]
+    if workload.has_tools:
+        flags += f" --max-turns {TURNS} --max-total-tokens {workload.prompt_tokens + EPISODE_TOKENS}"
         arguments.append(f"--tools={bench_tools.__file__}:multiply")
+    if workload.random_model:
+        flags += " --no-chat-template"  # TRL applies none to plain text
+        arguments.append(f"--reward={bench_workloads.__file__}:checksum_reward")
     main([*flags.split(), *arguments])
 
 
-def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> None:
-    """`name` ends in the samples of a micro-batch. Rewards count as generation. With vLLM, so does its weight sync."""
+def trl(name: str, folder: Path, workload: Workload, steps: int, evaluates: bool) -> None:
+    """Rewards count as generation. With vLLM, so does its weight sync."""
     import datasets
     import numpy as np
+    import torch
     import transformers
     from trl import GRPOConfig, GRPOTrainer
     from trl.chat_template_utils import qwen3_template
@@ -70,14 +77,16 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
     from grpo.rewards import math_reward
 
     uses_vllm = "vllm" in name
-    at_once = int(name.rpartition("-")[2])
+    at_once = trl_micro_batch(name)
+    assert at_once
     if uses_vllm:
-        _make_vllm_work_for_trl()
+        _prepare_vllm_for_trl(workload)
     lines: list[dict[str, float]] = []
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model_for(workload), padding_side="left")
-    completion_tokens = NEW_TOKENS[workload]
+    model = workload.model(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
+    completion_tokens = workload.new_tokens
     tools = None
-    if workload in WITH_TOOLS:
+    if workload.has_tools:
         tokenizer.response_template = qwen3_template  # our template writes calls as Qwen3's does
         completion_tokens = EPISODE_TOKENS
         tools = [bench_tools.multiply]
@@ -90,6 +99,7 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
                 length = (result["completion_mask"] * result.get("tool_mask", 1)).sum(1).float().mean().item()
                 calls = self._metrics["train"].get("tools/call_frequency", [0])[-1]
                 lines[-1]["train/tool_calls"] = calls
+                lines[-1]["train/prompt_length"] = result["prompt_mask"].sum(1).float().mean().item()
                 lines[-1].update({"time/generate": time.perf_counter() - started, "train/completion_length": length})
             return result
 
@@ -101,6 +111,9 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
             self.started = time.perf_counter()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
+            if workload.on_gpu:
+                torch.cuda.synchronize()
+                lines[-1]["memory/device_peak_gib"] = torch.cuda.max_memory_reserved() / GIB
             step = time.perf_counter() - self.started
             lines[-1].update({"time/step": step, "time/train": step - lines[-1]["time/generate"]})
 
@@ -112,8 +125,8 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
         output_dir=str(folder / name),
         max_steps=steps,
         per_device_train_batch_size=at_once,
-        gradient_accumulation_steps=PROMPTS * GROUP // at_once,
-        num_generations=GROUP,
+        gradient_accumulation_steps=workload.prompts * GROUP_SIZE // at_once,
+        num_generations=GROUP_SIZE,
         max_completion_length=completion_tokens,
         max_tool_calling_iterations=TURNS - 1,
         learning_rate=LR,
@@ -122,38 +135,73 @@ def trl(name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> 
         shuffle_dataset=False,
         gradient_checkpointing=False,  # on by default, and slower
         use_vllm=uses_vllm,
-        vllm_max_model_length=PROMPT_TOKENS[workload] + completion_tokens,
+        vllm_max_model_length=workload.prompt_tokens + completion_tokens,
         vllm_importance_sampling_correction=False,  # on by default, and a second forward pass
-        bf16=False,
-        use_cpu=True,
-        model_init_kwargs={"dtype": "float32"},
         eval_strategy="steps" if evaluates else "no",
         eval_steps=EVAL_EVERY,
-        per_device_eval_batch_size=max(at_once, GROUP),
+        per_device_eval_batch_size=max(at_once, GROUP_SIZE),
         num_generations_eval=1,
         save_strategy="no",
         report_to="none",
+        **_trl_device_settings(workload),
     )
-    train, held_out = (datasets.Dataset.from_json(str(folder / f"{part}.jsonl")) for part in ("train", "eval"))
+    config._n_gpu = min(config.n_gpu, 1)  # transformers would spread each micro-batch over all the GPUs that it sees
+    train, held_out = (datasets.Dataset.from_list(_records(folder / f"{part}.jsonl")) for part in ("train", "eval"))
     train = train.select(np.random.default_rng([0, 0]).permutation(len(train)))  # the order of our first epoch
-    model = model_for(workload)
-    Timed(model, math_reward, config, train, held_out, tokenizer, callbacks=[Clock()], tools=tools).train()
+    reward = bench_workloads.checksum_reward if workload.random_model else math_reward
+    extras = dict(callbacks=[Clock()], tools=tools, peft_config=_trl_adapters(workload.lora_rank))
+    Timed(model, reward, config, train, held_out, tokenizer, **extras).train()
 
 
-def _make_vllm_work_for_trl() -> None:
-    """The engine settings that a CPU needs, for which TRL has no options."""
+def _records(file: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def _trl_device_settings(workload: Workload) -> dict[str, Any]:
+    import torch
+
+    if not workload.on_gpu:
+        return dict(use_cpu=True, bf16=False, model_init_kwargs={"dtype": "float32"})
+    return dict(
+        bf16=True,
+        model_init_kwargs={
+            "dtype": "bfloat16",  # unlike us, TRL then keeps no float32 master weights
+            "device_map": {"": 0},  # by default, its layers are spread over all GPUs
+        },
+        use_liger_kernel=uses_liger(workload),
+        vllm_gpu_memory_utilization=workload.trl_engine_gib * GIB / torch.cuda.get_device_properties(0).total_memory,
+    )
+
+
+def _trl_adapters(rank: int) -> Any:
+    """Adapters on the same layers as ours, and with the same scale."""
+    if not rank:
+        return None
+    from peft import LoraConfig
+
+    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+def _prepare_vllm_for_trl(workload: Workload) -> None:
+    """Give vLLM a process group that needs no server, and the settings that a CPU needs and TRL has no options for."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
     import torch
     import vllm._custom_ops
     from trl.generation import vllm_generation
+    from vllm.utils.flashinfer import has_flashinfer
 
+    backend = "nccl" if workload.on_gpu else "gloo"
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+    if workload.on_gpu:
+        if not has_flashinfer():  # vLLM's sampler would use it without asking whether it is there
+            os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+        return
     vllm._custom_ops._supports_onednn = False  # TRL's weight sync crashes on packed weights
     torch.compiler.set_stance("force_eager")
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     settings = dict(dtype="float32", enforce_eager=True, kv_cache_memory_bytes=1 << 30, block_size=32)
     vllm_generation.LLM = functools.partial(vllm_generation.LLM, **settings)
 
 
 if __name__ == "__main__":
     name, folder, workload, steps, evaluates = sys.argv[1:]
-    (ours if name.startswith("ours") else trl)(name, Path(folder), workload, int(steps), evaluates == "1")
+    (ours if name in OURS else trl)(name, Path(folder), WORKLOADS[workload], int(steps), evaluates == "1")

@@ -1,110 +1,50 @@
-"""Us and TRL's GRPOTrainer, with the same model, prompts, reward, precision and CPU cores.
+"""Us and TRL's GRPOTrainer, with the same model, prompts, reward, precision and device.
 
 make bench ARGS="demo|gsm8k|long|tools|slow-tools [--steps 10] [--target 0.5] [--who trl-8 trl-vllm-8 ours]"
+make bench ARGS="small|long-tail|lora [--steps 3] [--who ours trl-vllm-8 trl-vllm-16]" [PYTHON=python]
 
-Each trainer is a process of its own. They take one step each in turn while the others are stopped, so that a machine
-whose speed drifts is the same machine for all. The ratios are to the first one. TRL generates with
-transformers or with vLLM, and the number in its name is the samples of a micro-batch.
+Each trainer is a process of its own. TRL generates with transformers or with vLLM, and the number in its name is the
+samples of a micro-batch. The ratios are to the fastest TRL, or to the first trainer if there is no TRL.
+
+The first line's workloads run on the CPU. The trainers take one step each in turn while the others are stopped, so
+that a machine whose speed drifts is the same machine for all.
+
+The second line's run on one GPU, offline, on random models of Qwen3's shapes, with prompts of 100 tokens:
+
+  small      (A) 0.6B, 128 samples of 512 tokens
+  long-tail  (B) 1.7B, 256 samples of 400 tokens on average, and up to 2,048
+  lora       (C) 8B with LoRA of rank 32, 128 samples of 512 tokens
+
+There the trainers run one after another, and each takes a first step that is not timed. One that fails is reported,
+and the others go on. small-quick, long-tail-quick and lora-quick have tiny sizes, to check this script.
 """
 
 import argparse
-import json
-import os
-import signal
+import contextlib
 import sys
 import tempfile
-from collections import defaultdict
 from pathlib import Path
-from statistics import fmean
 
-import bench_tools
-import psutil
-from bench_trainers import EVAL_ROWS, MODEL, NEW_TOKENS, PROMPTS, TRAINERS, WITH_TOOLS
+from bench_contender import Contender, EndedEarlyError
+from bench_trainers import TRAINERS, trl_micro_batch, uses_liger
+from bench_workloads import GROUP_SIZE, WORKLOADS, Workload, write_data, write_model
 
-from grpo.config.schema import DataSettings
-from grpo.data.row_store import ARITHMETIC, open_rows
-
-FILLER = "The weather was mild, and the market by the river was busy all day. " * 30  # brings a prompt to 512 tokens
-FASTEST_TRL = {
-    "demo": "trl-8",
-    "gsm8k": "trl-4",
-    "long": "trl-vllm-2",
-    "tools": "trl-vllm-4",
-    "slow-tools": "trl-vllm-4",
-}
 PHASES = ("generate", "reward", "train", "swap")
-
-
-def write_data(folder: Path, workload: str, gsm8k: str, steps: int) -> None:
-    rows = open_rows(gsm8k if workload == "gsm8k" else ARITHMETIC, DataSettings())
-    system = [] if workload == "gsm8k" else [{"role": "system", "content": "Answer briefly."}]
-    lines = []
-    for i in range(EVAL_ROWS + PROMPTS * steps):
-        row = rows[i * 389 % len(rows)]
-        # Long prompts differ from their first words on, so that only a group's samples have anything to share.
-        text = f"{i:04}. {FILLER}{row.prompt}" if workload == "long" else row.prompt
-        chat = [*system, {"role": "user", "content": text}]
-        record = {"prompt": chat, "answer": row.columns["answer"]}
-        lines.append(json.dumps(bench_tools.question_row(i) if workload in WITH_TOOLS else record) + "\n")
-    (folder / "eval.jsonl").write_text("".join(lines[:EVAL_ROWS]))
-    (folder / "train.jsonl").write_text("".join(lines[EVAL_ROWS:]))
-
-
-class Contender:
-    """A trainer's process, which stops itself before each step."""
-
-    def __init__(self, name: str, folder: Path, workload: str, steps: int, evaluates: bool) -> None:
-        self.name = name
-        self.metrics = folder / name / "metrics.jsonl"
-        self.log = folder / f"{name}.log"
-        script = Path(__file__).with_name("bench_trainers.py")
-        command = [sys.executable, *map(str, (script, name, folder, workload, steps, int(evaluates)))]
-        self.delays = folder / f"{name}.delays.jsonl"
-        self.longest_waits: list[float] = []  # of any episode for its tools, in each step
-        variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        if workload == "slow-tools" and name != "ours-instant":
-            variables[bench_tools.DELAYS_FILE] = str(self.delays)
-        with self.log.open("w") as log:
-            self.process = psutil.Popen(command, stdout=log, stderr=log, env=variables)
-
-    def wait(self) -> None:
-        if not os.WIFSTOPPED(os.waitpid(self.process.pid, os.WUNTRACED)[1]):
-            sys.exit(f"{self.name} ended early. Its last words:\n{self.log.read_text()[-3000:]}")
-
-    def step(self) -> None:
-        self.delays.write_text("")
-        self.process.send_signal(signal.SIGCONT)
-        self.wait()
-        waits = defaultdict[int | None, float](float)
-        for delay in map(json.loads, self.delays.read_text().splitlines()):
-            waits[delay["episode"]] += delay["seconds"]
-        self.longest_waits.append(max(waits.values(), default=0))
-
-    def family(self) -> list[psutil.Process]:
-        return [self.process, *self.process.children(recursive=True)] if self.process.is_running() else []
-
-    def peak_gib(self) -> float:
-        """The reward workers count too."""
-        statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in self.family())
-        return sum(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 2**20
-
-    def steps(self) -> list[dict[str, float]]:
-        return [line for line in map(json.loads, self.metrics.read_text().splitlines()) if "time/step" in line]
-
-    def mean(self, key: str) -> float:
-        return fmean(step.get(key, 0) for step in self.steps())
-
-    def reached(self, target: float) -> bool:
-        return any(step.get("eval/reward", 0) >= target for step in self.steps())
+CPU_STEPS = 10
+GPU_STEPS = 3
+GPU_WARM_UP_STEPS = 1
+MOST_STEPS_TO_TARGET = 3  # times --steps
 
 
 def report_steps(contenders: list[Contender]) -> None:
+    trl_steps = [contender.mean("time/step") for contender in contenders if trl_micro_batch(contender.name)]
+    baseline = min(trl_steps, default=contenders[0].mean("time/step"))
     headings = (*PHASES, "other", "peak GiB", "length", "calls")
     print(f"{'':14}{'step, s':>9}{'ratio':>9}", *(f"{heading:>8}" for heading in headings))
     for contender in contenders:
         step = contender.mean("time/step")
         phases = [contender.mean(f"time/{phase}") for phase in PHASES]
-        results = [step, contenders[0].mean("time/step") / step, *phases, step - sum(phases), contender.peak_gib()]
+        results = [step, baseline / step, *phases, step - sum(phases), contender.peak_gib()]
         results += [contender.mean("train/completion_length"), contender.mean("train/tool_calls")]
         print(f"{contender.name:14}", *(f"{x:8.2f}" for x in results), flush=True)
 
@@ -131,44 +71,125 @@ def report_learning(contender: Contender, target: float) -> None:
     print(f"{contender.name:14} did not reach {target} in {len(steps)} steps")
 
 
-def main() -> None:
+def run_in_turns(
+    names: list[str], workload: Workload, folder: Path, steps: int, most_steps: int, target: float | None
+) -> None:
+    """All trainers share the CPU, and take one step each in turn. Those after `steps` only serve to reach `target`."""
+    with contextlib.ExitStack() as closing:
+        contenders = {}
+        for name in names:
+            contender = Contender(name, folder, workload, most_steps, evaluates=bool(target))
+            contenders[name] = closing.enter_context(contextlib.closing(contender))
+        for contender in contenders.values():
+            contender.wait()
+        for _ in range(steps):
+            for contender in contenders.values():
+                contender.step()
+        report_steps(list(contenders.values()))
+        if {"ours-no-skip", "ours-instant"} <= contenders.keys():
+            report_waiting(contenders["ours-no-skip"], contenders["ours-instant"])
+        if not target:
+            return
+        for _ in range(steps, most_steps):
+            for contender in contenders.values():
+                if not contender.reached(target):
+                    contender.step()
+        for contender in contenders.values():
+            report_learning(contender, target)
+
+
+def run_one_after_another(names: list[str], workload: Workload, folder: Path, steps: int) -> bool:
+    """Each trainer has the GPU to itself. Returns whether all went well, as it does if only some TRL can't fit."""
+    print(f"TRL runs {'with' if uses_liger(workload) else 'without'} Liger's kernels.", flush=True)
+    finished = []
+    went_well = True
+    for name in names:
+        contender = Contender(name, folder, workload, steps, warm_up_steps=GPU_WARM_UP_STEPS)
+        try:
+            contender.wait()
+            for _ in range(GPU_WARM_UP_STEPS + steps):
+                contender.step()
+        except EndedEarlyError as error:
+            if error.is_out_of_memory and trl_micro_batch(name):
+                print(f"{name} ran out of memory.", flush=True)
+            else:
+                print(error, flush=True)
+                went_well = False
+        else:
+            seconds = ", ".join(f"{step['time/step']:.2f}" for step in contender.steps())
+            print(f"{name}: the timed steps took {seconds} s.", flush=True)
+            finished.append(contender)
+        finally:
+            contender.close()
+    if finished:
+        report_steps(finished)
+    if any(map(trl_micro_batch, names)) and not any(trl_micro_batch(contender.name) for contender in finished):
+        print("No TRL has finished, so there is no ratio to it.")
+        return False
+    return went_well
+
+
+def default_trainers(workload: Workload) -> list[str]:
+    if workload.on_gpu:
+        return ["ours", workload.default_trl]
+    if workload.name == "slow-tools":
+        return [workload.default_trl, "ours-no-skip", "ours-instant"]
+    return [workload.default_trl, "ours-no-skip", "ours"]
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workload", choices=list(NEW_TOKENS))
-    parser.add_argument("--steps", type=int, default=10, help="How many are timed. Default: 10.")
+    parser.add_argument("workload", choices=list(WORKLOADS))
+    parser.add_argument("--steps", type=int, help=f"How many are timed. Default: {CPU_STEPS}, or {GPU_STEPS} on a GPU.")
     parser.add_argument("--who", nargs="+", choices=TRAINERS, metavar="TRAINER", help=f"Of {TRAINERS}.")
-    parser.add_argument("--target", type=float, help="Go on to this held-out reward, for at most 3 times the steps.")
+    parser.add_argument(
+        "--target",
+        type=float,
+        help=f"Go on to this held-out reward, for at most {MOST_STEPS_TO_TARGET} times the steps.",
+    )
     parser.add_argument("--gsm8k", default="openai/gsm8k:main", help="Where GSM8K is, as for --data.")
+    parser.add_argument(
+        "--folder",
+        type=Path,
+        help="Keep the logs, the metrics and a random model in FOLDER/WORKLOAD. The next benchmark reuses the model, "
+        "and replaces the rest. Default: a temporary folder.",
+    )
     args = parser.parse_args()
-    third = "ours-instant" if args.workload == "slow-tools" else "ours"
-    args.who = args.who or [FASTEST_TRL[args.workload], "ours-no-skip", third]
+    workload = WORKLOADS[args.workload]
+    args.who = args.who or default_trainers(workload)
+    if args.steps is None:
+        args.steps = GPU_STEPS if workload.on_gpu else CPU_STEPS
     if args.steps < 1 or len(set(args.who)) < len(args.who):
         parser.error("--steps must be 1 or more, and --who must name each trainer once")
-    most = args.steps * (3 if args.target else 1)
-    contenders = []
+    samples = workload.prompts * GROUP_SIZE
+    if any(samples % micro_batch for micro_batch in map(trl_micro_batch, args.who) if micro_batch):
+        parser.error(f"TRL's micro-batch must divide the step's {samples} samples")
+    if workload.on_gpu:
+        import torch
+
+        if args.target:
+            parser.error(f"{workload.name} has a random model, which can't reach a --target")
+        if not torch.cuda.is_available():
+            parser.error(f"{workload.name} needs a GPU, and torch finds none")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    workload = WORKLOADS[args.workload]
     with tempfile.TemporaryDirectory() as scratch:
-        write_data(Path(scratch), args.workload, args.gsm8k, most + 1)
-        if args.workload in WITH_TOOLS:
-            bench_tools.teach(MODEL, Path(scratch))
+        folder = (args.folder or Path(scratch)).resolve() / workload.name
+        folder.mkdir(parents=True, exist_ok=True)
+        most_steps = args.steps * (MOST_STEPS_TO_TARGET if args.target else 1)
+        write_data(workload, folder, args.gsm8k, most_steps + 1 + GPU_WARM_UP_STEPS * workload.on_gpu)
+        write_model(workload, folder)
+        if workload.on_gpu:
+            went_well = run_one_after_another(args.who, workload, folder, args.steps)
+            sys.exit(not went_well)
         try:
-            contenders += [
-                Contender(name, Path(scratch), args.workload, most + 1, bool(args.target)) for name in args.who
-            ]
-            for contender in contenders:
-                contender.wait()
-            for step in range(1, most + 1):
-                for contender in contenders:
-                    if step <= args.steps or not contender.reached(args.target):
-                        contender.step()
-                if step == args.steps:
-                    report_steps(contenders)
-                    named = {contender.name: contender for contender in contenders}
-                    if {"ours-no-skip", "ours-instant"} <= named.keys():
-                        report_waiting(named["ours-no-skip"], named["ours-instant"])
-            for contender in contenders if args.target else ():
-                report_learning(contender, args.target)
-        finally:
-            for process in [process for contender in contenders for process in contender.family()]:
-                process.kill()
+            run_in_turns(args.who, workload, folder, args.steps, most_steps, args.target)
+        except EndedEarlyError as error:
+            sys.exit(str(error))
 
 
 if __name__ == "__main__":
