@@ -30,14 +30,17 @@ def metric(run: Path, key: str) -> list[Any]:
     return [step[key] for step in steps if key in step]
 
 
-def training_results(run: Path) -> Results:
-    """Of the steps that it finished."""
+def training_results(run: Path, steps: int | None = None) -> Results:
+    """The figures of a run's first `steps` steps, or of all that it finished."""
+
+    def measured(key: str) -> list[Any]:
+        return metric(run, key)[:steps]
 
     def usual(key: str) -> float:
-        values = metric(run, key)
+        values = measured(key)
         return float(median(values[1:] or values))  # the first step compiles kernels for new shapes
 
-    mismatch = metric(run, "train/token_mult_prob_error")
+    mismatch = measured("train/token_mult_prob_error")
     if not mismatch:
         return {}
     return {
@@ -47,8 +50,8 @@ def training_results(run: Path) -> Results:
         "generate_seconds": usual("time/generate"),
         "train_seconds": usual("time/train"),
         "sync_and_offload_seconds": usual("time/swap"),
-        "after_sleep_gib": metric(run, "memory/device_after_sleep_gib"),
-        "peak_gib": max(metric(run, "memory/device_peak_gib")),
+        "after_sleep_gib": measured("memory/device_after_sleep_gib"),
+        "peak_gib": max(measured("memory/device_peak_gib")),
     }
 
 

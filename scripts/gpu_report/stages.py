@@ -12,6 +12,7 @@ from grpo.planner.hardware import Hardware
 from megatron_bridge.spec.kernels import Kernels
 from megatron_bridge.spec.memory import GIB
 
+from .idle_time import idle_time_by_phase
 from .programs import Programs
 from .results import Results, last_lines, metric, outcomes_of_tests, training_results, training_status
 
@@ -27,6 +28,7 @@ class Sizes:
     models: str
     demo: str
     training: str
+    training_steps: int  # that are measured; a profiled one follows them
     logprobs: str
     trainer_tests: str  # pytest's -k, here and below
     engine_tests: str
@@ -35,7 +37,8 @@ class Sizes:
 FULL = Sizes(
     models="",
     demo="",
-    training="--steps 4 --prompts-per-step 16 --group-size 8 --max-new-tokens 256",
+    training="--prompts-per-step 16 --group-size 8 --max-new-tokens 256",
+    training_steps=4,
     logprobs="--tokens 4096 --hidden 2048 --repeats 4 --tiles 2048x8192 4096x4096 4096x8192 4096x16384 4096x32768",
     trainer_tests="not with_vllm",
     engine_tests="with_vllm",
@@ -43,7 +46,8 @@ FULL = Sizes(
 QUICK = Sizes(
     models="--tiny",
     demo="--steps 1 --eval-rows 2 --prompts-per-step 1 --group-size 2 --max-new-tokens 2",
-    training="--steps 2 --prompts-per-step 2 --group-size 2 --max-new-tokens 4",
+    training="--prompts-per-step 2 --group-size 2 --max-new-tokens 4",
+    training_steps=2,
     logprobs="--tokens 16 --hidden 64 --vocab 512 --repeats 1 --tiles 8x256",
     trainer_tests="test_kernels",
     engine_tests="with_vllm and dense",
@@ -104,25 +108,32 @@ class Stages:
         flags = ["--model", model, *self.sizes.training.split()]
         flags += ["--data", "builtin:arithmetic", "--reward", "tests/user_rewards.py:letters"]
         flags += ["--max-prompt-tokens", 64, "--no-skip-zero-advantages", "--eval-every", 0, "--save-every", 0]
-        return self._train(name, *flags)
+        # The profiler slows its step, and may slow later ones. So that step comes last, and is in no other figure.
+        steps = self.sizes.training_steps
+        flags += ["--steps", steps + 1, "--profile", steps + 1, "--no-profile-operators"]
+        results = self._train(name, *flags, measured_steps=steps)
+        trace = self.folder / results["run"] / "profile/trace_rank_0.json.gz"
+        if results["status"].startswith(("passed", "failed")) and trace.exists():  # an interrupt may cut it short
+            results["profiled_step"] = idle_time_by_phase(trace)
+        return results
 
-    def _train(self, name: str, *flags: object) -> Results:
+    def _train(self, name: str, *flags: object, measured_steps: int | None = None) -> Results:
         """With a GPU's defaults: bfloat16, sleep, offloading and CUDA graphs. If that fails, again without the last."""
-        results = self._train_once(name, *flags)
+        results = self._train_once(name, flags, measured_steps)
         if results["status"].startswith("failed") and not self.engine_flags:
             self.engine_flags = ["--vllm-args", "{enforce_eager: true}"]
-            results = self._train_once(f"{name}_eager", *flags) | {"with_graphs": results}
+            results = self._train_once(f"{name}_eager", flags, measured_steps) | {"with_graphs": results}
             if results["status"] == "passed":
                 results["status"] = "failed with CUDA graphs, and passed without"
             else:
                 self.engine_flags = []
         return results
 
-    def _train_once(self, name: str, *flags: object) -> Results:
+    def _train_once(self, name: str, flags: tuple[object, ...], measured_steps: int | None) -> Results:
         run = self.folder / name
         results = self.programs.run(name, "train.py", *flags, *self.engine_flags, "--output", run)
         results |= {"run": name, "eager": bool(self.engine_flags)}
-        results |= training_results(run)
+        results |= training_results(run, measured_steps)
         libraries_log = run / "logs/rank_0.log"
         if results["status"] == "passed":
             results["status"] = training_status(run)
