@@ -14,8 +14,13 @@ from ranks import ROOT
 
 pytestmark = [pytest.mark.slow, TORCH_ONLY]
 
+# Triton's interpreter can't run Liger's kernels, so Liger is hidden.
 # TRL's head uses two things that the emulator lacks: Triton's libdevice, and torch.addmm with an out_dtype.
 STAND_INS = """
+import sys
+
+sys.modules["liger_kernel"] = None
+
 import triton.language as tl
 from triton.language.extra import libdevice
 from trl.kernels import chunked_logprob
@@ -24,8 +29,6 @@ libdevice.expm1 = lambda x: tl.exp(x) - 1
 chunked_logprob._MM_OUT_DTYPE = False
 """
 TOO_LARGE_AT_8 = """
-import sys
-
 if sys.argv[1] == "trl-vllm-8":
     import torch
     import trl
