@@ -158,7 +158,7 @@ def growing_host_memory(history: History) -> str | None:
         return None
     return (
         f"Host memory is growing steadily, from {levels[0]:.2f} to {levels[-1]:.2f} GiB. "
-        "--profile STEP shows which allocation sites grow."
+        "--profile-growth STEP shows which allocation sites grow."
     )
 
 

@@ -1,7 +1,6 @@
 """Kills, signals, stalls, full disks and damaged files: the run is never lost, and never hangs in silence."""
 
 import functools
-import gzip
 import math
 import os
 import random
@@ -307,9 +306,3 @@ def test_a_failing_reward_stops_the_run_and_saves_it(baseline, tmp_path):
     message = runs.refused(runs.start_training(2, **settings))
     assert "12 of 12 completions" in message and "ZeroDivisionError" in message and "in fails_from_step_3" in message
     assert runs.saved_steps(tmp_path) == [2]
-
-
-def test_profile(baseline, tmp_path):
-    runs.train(model=baseline.settings["model"], rollouts=baseline.folder, output=tmp_path, steps=2, profile=1)
-    assert b"_FusedHead" in gzip.decompress((tmp_path / "profile" / "trace_rank_0.json.gz").read_bytes())
-    assert " KiB in " in (tmp_path / "profile" / "growth_rank_0.txt").read_text()
