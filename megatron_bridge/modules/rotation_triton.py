@@ -82,7 +82,8 @@ class _Rotation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_queries: Tensor, d_keys: Tensor) -> tuple[Tensor, Tensor, None]:
-        return _launch(d_queries, *ctx.rotation, direction=-1.0), _launch(d_keys, *ctx.rotation, direction=-1.0), None
+        cos, sin = ctx.rotation
+        return _launch(d_queries, cos, sin, direction=-1.0), _launch(d_keys, cos, sin, direction=-1.0), None
 
 
 def rotate(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

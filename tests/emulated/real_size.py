@@ -26,6 +26,7 @@ from megatron_bridge.families import architecture_of
 from megatron_bridge.families.hf_config import HfConfig
 from megatron_bridge.parallel.world import World
 from megatron_bridge.spec.layout import Place
+from megatron_bridge.spec.memory import GIB
 from megatron_bridge.spec.sharding import shards_of
 
 HOST_BYTES = 2 << 40
@@ -182,12 +183,16 @@ class Started(NamedTuple):
     sync_seconds: float  # of CPU time, the best of three
     resting_bytes: int  # that the trainer holds between steps
     generating_bytes: int  # in use on the device while the engine has it
+    reported_peak: float  # bytes, as memory/device_peak_gib has it after the weight syncs
+    copied_to_host: list  # bytes, between each two steps
 
 
 def start(recipe, ranks, folder, changes):
     """As train.py starts it, up to the first generation."""
     from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
+    from emulator import graphs
+    from emulator.runtime import counter
     from grpo.config.schema import Settings
     from grpo.job import build_engine
     from grpo.launch import prepare_training
@@ -212,7 +217,9 @@ def start(recipe, ranks, folder, changes):
     gc.collect()
     resting_bytes = torch.cuda.memory_allocated() - before
 
-    colocation = Colocation(engine, trainer, PhaseTimer(world), launch.plan.offloaded)
+    timer = PhaseTimer(world)
+    captured = graphs.addresses(engine.model)
+    colocation = Colocation(engine, trainer, timer, launch.plan.offloaded)
     with Writes() as writes:
         colocation.sync_weights_to_engine()
     free, total = torch.cuda.mem_get_info()
@@ -226,9 +233,14 @@ def start(recipe, ranks, folder, changes):
         seconds.append(time.process_time() - started)
 
     engine.update_weights = timed
+    copied_to_host = []
     for _ in range(3):
+        counter("bytes_to_host").value = 0
         colocation.give_device_to_trainer()
+        trainer.optimizer_state.onload()
         colocation.sync_weights_to_engine()
+        copied_to_host.append(counter("bytes_to_host").value)
+    graphs.check(engine.model, captured)
 
     config = engine.llm.llm_engine.vllm_config
     cache = engine.runner.kv_cache_config
@@ -250,4 +262,6 @@ def start(recipe, ranks, folder, changes):
         sync_seconds=min(seconds),
         resting_bytes=resting_bytes,
         generating_bytes=total - free,
+        reported_peak=timer.highest["memory/device_peak_gib"] * GIB,
+        copied_to_host=copied_to_host,
     )

@@ -1,15 +1,16 @@
 """The commands other than train.py, where the GPU's libraries are installed."""
 
 import json
+import os
+import sys
 
 import pytest
 
+import emulator
 import reference
 import runs
 import tiny
-import user_script
 from emulated.setups import LIBRARIES
-from ranks import on_ranks
 
 pytestmark = LIBRARIES
 
@@ -34,30 +35,12 @@ def test_generate(models, tmp_path):
         assert record["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-def script_and_what_it_leaves(model, folder, keywords):
-    """The bytes in use on the device after each call."""
-    import torch
-
-    import grpo
-
-    def measured(call):
-        def wrapper(**keywords):
-            result = call(**keywords)
-            free, total = torch.cuda.mem_get_info()
-            left.append(total - free)
-            return result
-
-        return wrapper
-
-    left = []
-    grpo.train, grpo.generate = measured(grpo.train), measured(grpo.generate)
-    user_script.main(model, folder, json.dumps(keywords))
-    return left
-
-
 def test_a_script_trains_twice_and_gets_its_memory_back(models, tmp_path, record_property):
-    keywords = dict(max_new_tokens=4, kl_coef=0.1, vllm_args=dict(kv_cache_memory_bytes=64 << 20))
-    (left,) = on_ranks(1, script_and_what_it_leaves, models("llama"), tmp_path, keywords)
+    """In a fresh interpreter, since what the tests import beforehand would otherwise be outside vLLM's pool."""
+    keywords = dict(max_new_tokens=4, kl_coef=0.1, offload=True, vllm_args=dict(kv_cache_memory_bytes=64 << 20))
+    command = [sys.executable, "-m", "emulated.measured_script", models("llama"), tmp_path, json.dumps(keywords)]
+    runs.run(command, env=os.environ | emulator.environment(with_libraries=True))
+    left = json.loads((tmp_path / "left.json").read_text())
     record_property("left", left)
     assert runs.rollouts(tmp_path / "first", 2) == runs.rollouts(tmp_path / "second", 2)
     assert max(runs.metrics(tmp_path / "first", "train/token_mult_prob_error")) < 1.001

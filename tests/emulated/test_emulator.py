@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 
 import gradients
+import runs
+import tiny
 from emulated import loop
-from emulated.setups import TORCH_ONLY
+from emulated.setups import LIBRARIES, TORCH_ONLY
 from layouts import Case
 from ranks import Launch, on_ranks
 
@@ -80,6 +82,61 @@ def reduce_over_the_data_parallel_group():
 def test_a_collective_on_the_wrong_group(models, tmp_path, fault, case, message):
     with pytest.raises(AssertionError, match=message):
         gradients.Comparison(models, tmp_path).check("llama", case, before=fault)
+
+
+def allow_tf32():
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "1"
+
+
+@LIBRARIES
+def test_float32_products_in_tf32(models, tmp_path):
+    with pytest.raises(AssertionError, match="errors above"):
+        gradients.Comparison(models, tmp_path).check("llama", Case(1), before=allow_tf32)
+
+
+def update_before_the_optimizers_state_is_back():
+    from megatron_bridge.trainer import Trainer
+
+    Trainer.step = lambda trainer, lr: trainer.optimizer.step(lr)
+
+
+def test_a_copy_to_the_device_that_nothing_waits_for(models, tmp_path):
+    with pytest.raises(AssertionError, match="unwritten or NaN"):
+        loop.run_two_steps(models("llama"), tmp_path, before=update_before_the_optimizers_state_is_back)
+
+
+def write_a_checkpoint_before_it_is_on_the_host():
+    from grpo.run.checkpoint_manager import CheckpointManager
+
+    def copy_and_write(checkpoints):
+        checkpoints.saver.writer.snapshot()
+        checkpoints.saver.writer.copies = {key: copy.clone() for key, copy in checkpoints.saver.writer.copies.items()}
+
+    CheckpointManager.copy_to_host = copy_and_write
+
+
+def test_a_copy_to_the_host_that_nothing_waits_for(models, tmp_path):
+    settings = loop.SETTINGS | dict(steps=1, before=write_a_checkpoint_before_it_is_on_the_host)
+    runs.train(model=models("llama"), output=tmp_path, **settings)
+    assert not loop.gradient_error(tmp_path, 1, tiny.load(models("llama"))) < loop.TOLERANCE
+
+
+def replace_a_weight_at_each_sync():
+    from grpo.rollout.vllm.engine import Engine
+
+    load = Engine.update_weights
+
+    def load_and_replace(engine, tensors):
+        load(engine, tensors)
+        weight = engine.model.model.norm.weight
+        weight.data = weight.data.clone()
+
+    Engine.update_weights = load_and_replace
+
+
+def test_an_engine_tensor_that_moves_at_a_sync(models, tmp_path):
+    with pytest.raises(AssertionError, match=r"CUDA graphs would read the old memory .*model\.norm"):
+        loop.run_two_steps(models("llama"), tmp_path, before=replace_a_weight_at_each_sync)
 
 
 def break_the_devices_rules():

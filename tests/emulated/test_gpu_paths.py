@@ -79,7 +79,8 @@ def share_under_the_users_options():
     torch.cuda.init()
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True,max_split_size_mb:64")
     before = torch.cuda.memory._snapshot()["allocator_settings"]
-    staging._make_cuda(1 << 20, torch.device("cuda", 0))  # the emulated GPU has no expandable segments to give
+    torch.empty(1 << 22, device="cuda")  # leaves a free block in an expandable segment, which can't be shared
+    staging._make_cuda(1 << 21, torch.device("cuda", 0))
     after = torch.cuda.memory._snapshot()["allocator_settings"]
     assert after["expandable_segments"] and after["max_split_size"] == before["max_split_size"] == 64 << 20
 
@@ -200,6 +201,32 @@ NEED_A_TOOLKIT = {"ALLREDUCE_USE_FLASHINFER", "USE_FLASHINFER_SAMPLER", "USE_DEE
 )
 def test_no_kernel_is_chosen_that_could_not_compile(models, capability, has_toolkit, extra, expected):
     assert on_ranks(1, arguments_on, capability, has_toolkit, models("qwen3_5"), extra) == [expected]
+
+
+def largest_graphs(folder, cases):
+    from grpo.rollout.vllm.arguments import engine_arguments
+    from grpo.rollout.vllm.engine_options import EngineOptions
+    from megatron_bridge.source import Source
+
+    with mock.patch("vllm.platforms.cuda.CudaPlatformBase.support_static_graph_mode", return_value=True):
+        from vllm import EngineArgs
+
+        found = []
+        for sequences, extra in cases:
+            options = EngineOptions(
+                tp=1, dtype="bfloat16", max_tokens=64, max_sequences=sequences, cache_bytes=1 << 22, extra=extra
+            )
+            arguments = engine_arguments(Source.open(str(folder)).architecture, options, cuda=True)
+            config = EngineArgs(model=str(folder), **arguments).create_engine_config()
+            found.append(max(config.compilation_config.cudagraph_capture_sizes))
+    return found
+
+
+@TORCH_ONLY
+def test_the_fullest_batch_has_a_cuda_graph(models):
+    users_own = {"compilation_config": {"cudagraph_capture_sizes": [8]}}
+    cases = [(128, {}), (512, {}), (1000, {}), (1024, {}), (1024, users_own)]
+    assert on_ranks(1, largest_graphs, models("llama"), cases) == [[256, 512, 1008, 1024, 8]]
 
 
 def routes_without_the_patch(folder):

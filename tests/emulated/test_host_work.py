@@ -2,6 +2,9 @@
 
 import sys
 
+import pytest
+
+import runs
 from emulated.setups import LIBRARIES
 from ranks import on_ranks
 
@@ -46,3 +49,27 @@ def test_a_qwen3_layer_makes_few_python_calls(models, record_property):
     (calls,) = on_ranks(1, calls_of_a_layer, models("qwen3"))
     record_property("calls", calls)
     assert 500 < calls <= MOST_CALLS_OF_A_LAYER
+
+
+def waits_before_each_micro_batch(folder, replay, settings):
+    """How often the host has waited for the device, for the reference's pass and then for training."""
+    import on_rank
+    from emulator.runtime import counter
+    from megatron_bridge import model
+
+    updates = on_rank.Updates(folder, dtype="bfloat16", micro_batch_tokens=24, kl_coef=0.1, **settings)
+    batches = updates.batches(replay)
+    waits = []
+    context_of = model.context_of
+    model.context_of = lambda *args: (waits.append(counter("host_waits").value), context_of(*args))[1]
+    updates.run(batches)
+    return waits[: len(waits) // 2], waits[len(waits) // 2 :]
+
+
+@pytest.mark.parametrize("settings", [{}, dict(loss="gspo", lora_rank=4, recompute="full")])
+def test_a_dense_model_never_waits_between_micro_batches(models, tmp_path, settings):
+    replay = runs.write_replay(tmp_path / "replay", 1) / "step_000001.jsonl"
+    (passes,) = on_ranks(1, waits_before_each_micro_batch, models("qwen3"), replay, settings)
+    for waits in passes:
+        assert len(waits) > 2 and len(set(waits)) == 1, waits
+    assert passes[0][0] < passes[1][0]  # reading the reference's log-probs is a wait

@@ -21,6 +21,7 @@ def start(recipe, folder, **changes):
     assert started.cache_blocks == plan.cache_blocks
     assert started.running_sequences == plan.running_sequences <= started.cache_blocks
     assert min(int(started.cached_sequences), started.running_sequences) - plan.cached_sequences in (0, 1)
+    assert started.generating_bytes <= started.reported_peak <= plan.peak
     return started
 
 
@@ -35,11 +36,32 @@ def test_the_recipe_starts_as_planned(recipe, tmp_path, record_property):
     assert any(stage.between_steps == pytest.approx(fullest) for stage in started.stages)
     resting = started.stages[0].between_steps - started.stages[0].stand_ins  # no backward pass has run
     awake = generating["engine_weights"] + generating["cache"] + generating.get("staging", 0)
+    kept = {"parameters", "gradients", "optimizer"} - started.plan.offloaded.keys()
+    awake += sum(getattr(started.stages[0], part) for part in kept)
+    awake -= started.stages[0].stand_ins * ("gradients" in kept)
     record_property("resting", started.resting_bytes / resting - 1)
     record_property("generating", started.generating_bytes / awake - 1)
     record_property("sync_seconds", started.sync_seconds)
     assert started.resting_bytes == pytest.approx(resting, rel=0.01)
     assert awake <= started.generating_bytes < awake + generating["activations"]
+
+
+SHORT_SAMPLES = dict(prompts_per_step=16, group_size=8, max_prompt_tokens=100, max_new_tokens=512)
+FEW_BYTES = 1 << 14  # the weight sync reads one count for each tensor, of the rows that it left unwritten
+
+
+def test_a_small_model_copies_nothing_to_the_host(tmp_path):
+    started = start("qwen3-0.6b", tmp_path, **SHORT_SAMPLES)
+    assert started.plan.offloaded == {} and max(started.copied_to_host) < FEW_BYTES
+
+
+def test_frozen_weights_go_to_the_host_at_most_once(tmp_path):
+    """With --offload. By default they have room, and never go."""
+    started = start("qwen3-0.6b", tmp_path, model="Qwen/Qwen3-8B", lora_rank=32, offload=True, **SHORT_SAMPLES)
+    (state,) = started.stages
+    adapters = (state.gradients - state.stand_ins) / 2  # in bfloat16
+    engine_buffers = 16 << 20  # RoPE's table, which vLLM keeps while it sleeps
+    assert all(0 < copied - adapters - state.optimizer < engine_buffers for copied in started.copied_to_host)
 
 
 @pytest.mark.slow  # a timing, which wants an idle machine

@@ -1,10 +1,19 @@
 """Aborts, moves and carried requests, through vLLM's GPU runner and its scheduler, which is a batch ahead."""
 
 import carried
+import decoding
 import runs
 from emulated import loop
 from emulated.setups import LIBRARIES
+from grpo.planner.cache import BLOCK_TOKENS
 from ranks import on_ranks
+
+
+@LIBRARIES
+def test_tokens_and_logprobs_are_those_of_vllms_own_scheduler(models):
+    decoding.check_against_vllms_scheduler(
+        models("llama", eos_token_id=None), BLOCK_TOKENS, "async_scheduler.AsyncScheduler"
+    )
 
 
 @LIBRARIES

@@ -26,7 +26,7 @@ from grpo.config.yaml_files import RECIPES, read_recipe
 from grpo.launch import layout_of
 from grpo.machine import Machine
 from grpo.planner import admit
-from grpo.planner.estimate import Planner
+from grpo.planner.estimate import KEPT_FILL, Planner
 from grpo.planner.hardware import Hardware
 from grpo.planner.plan import Choice
 from grpo.planner.search import LayoutSearch
@@ -224,7 +224,32 @@ def test_micro_batches_and_the_cache_shrink_with_the_device():
     assert small.fits and small.micro_batch_tokens < large.micro_batch_tokens and small.cache_bytes < large.cache_bytes
     assert admitted("qwen3-0.6b", 1, micro_batch_tokens=3000).micro_batch_tokens == 3000
     both = admitted("qwen3-0.6b", 1, offload=False)
-    assert both.fits and "cache" in both.phases["train"] and "cache" not in large.phases["train"]
+    assert both.fits and "cache" in both.phases["train"] and "cache" not in small.phases["train"]
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.keys() - {"demo"}))
+def test_what_stays_on_the_device_takes_nothing_from_the_cache_or_the_micro_batch(recipe):
+    for ranks in RECIPE_GPUS[recipe]:
+        default, emptied = (admitted(recipe, ranks, offload=offload) for offload in (None, True))
+        assert (default.cache_bytes, default.micro_batch_tokens) == (emptied.cache_bytes, emptied.micro_batch_tokens)
+        assert emptied.offloaded.keys() >= {"parameters", "gradients", "optimizer", "engine"}
+        assert default.peak <= max(emptied.peak, KEPT_FILL * H100.memory)
+
+
+def test_parts_leave_as_the_device_fills_and_those_without_a_copy_go_first():
+    short = dict(prompts_per_step=16, group_size=8, max_prompt_tokens=100, max_new_tokens=512)
+    assert admitted("qwen3-0.6b", 1, **short).offloaded == {}
+    assert admitted("qwen3-0.6b", 1, model="Qwen/Qwen3-8B", lora_rank=32, **short).offloaded.keys() == {"engine"}
+    assert admitted("qwen3-30b-a3b", 32).offloaded.keys() >= {"engine", "gradients"}
+    assert "parameters" not in admitted("qwen3-30b-a3b", 32).offloaded
+
+    with_reference = admitted("qwen3-0.6b", 1, kl_coef=0.1, **short)
+    assert with_reference.offloaded == {} and with_reference.host.keys() == {"snapshot", "processes"}
+    assert all("frozen_weights" in parts for parts in with_reference.phases.values())
+
+
+def test_the_demo_trains_in_float32_on_a_gpu_too():
+    assert resolve(Settings.of(read_recipe("demo")), DENSE, "cuda").model.dtype == "float32"
 
 
 def test_sixteen_cpu_ranks_of_a_tiny_model_fit_24_gib(models):

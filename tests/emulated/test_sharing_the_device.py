@@ -1,0 +1,107 @@
+"""What a real H100 did to runs whose results were right."""
+
+import pytest
+import torch
+
+import runs
+from emulated import loop
+from emulated.setups import LIBRARIES
+from ranks import on_ranks
+
+pytestmark = LIBRARIES
+
+
+def take_memory_during_each_sleep():
+    """As another process on the card may. It takes more than the sleep frees."""
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    from emulator.runtime import counter
+
+    sleep = CuMemAllocator.sleep
+
+    def sleep_beside_another_process(*args, **kwargs):
+        sleep(*args, **kwargs)
+        counter("bytes_of_others").value += 1 << 28
+
+    CuMemAllocator.sleep = sleep_beside_another_process
+
+
+def is_in_expandable_segment(tensor):
+    segments = torch.cuda.memory_snapshot()
+    (segment,) = (one for one in segments if 0 <= tensor.data_ptr() - one["address"] < one["total_size"])
+    return segment["is_expandable"]
+
+
+def watch_a_step():
+    from grpo.loop import TrainingLoop
+    from megatron_bridge.trainer import Trainer
+
+    take_memory_during_each_sleep()
+    train_step = TrainingLoop.train_step
+    optimizer_step = Trainer.step
+
+    def watched_step(loop, step):
+        engine = loop.colocation.engine
+        head = engine.model.logits_processor
+        with head.register_forward_hook(lambda _head, _inputs, logits: print(f"logits: {logits.dtype}", flush=True)):
+            train_step(loop, step)
+        assert not any(map(is_in_expandable_segment, engine.model.parameters()))
+        assert loop.trainer.optimizer_state.is_offloaded
+
+    def watched_update(trainer, lr):
+        state = trainer.optimizer_state
+        assert not state.is_offloaded and not state._not_copied_back, "it comes back during the backward pass"
+        assert all(map(is_in_expandable_segment, [*trainer.gradient_tensors(), *trainer.optimizer_tensors()]))
+        return optimizer_step(trainer, lr)
+
+    TrainingLoop.train_step = watched_step
+    Trainer.step = watched_update
+
+
+def test_segments_logits_and_a_sleep_beside_another_process(models, tmp_path):
+    settings = dict(dtype="bfloat16", micro_batch_tokens=48, mismatch=1.05, before=watch_a_step)
+    loop.run_two_steps(models("llama"), tmp_path, **settings)
+    log = (tmp_path / "logs/rank_0.log").read_text()
+    assert "logits: torch.float32" in log and "logits: torch.bfloat16" not in log
+
+
+def sleep_without_the_patch(folder):
+    import on_rank
+    from grpo.rollout.vllm import patches, shared_sleep
+
+    shared_sleep.SLEEP_IGNORES_OTHER_PROCESSES = patches.NO_CHAT_WARM_UP
+    take_memory_during_each_sleep()
+    with pytest.raises(AssertionError, match="Memory usage increased after sleeping"):
+        on_rank.engine(folder, sleeps=True).sleep()
+
+
+def test_vllm_still_minds_other_processes_when_it_sleeps(models):
+    on_ranks(1, sleep_without_the_patch, models("llama"))
+
+
+def bytes_cached_after_growing_tensors():
+    """Each is a little larger than any before it, as a new longest micro-batch's are."""
+    from megatron_bridge.weights.allocator import expandable_segments, trainers_segments
+
+    cached = []
+    for segments in (expandable_segments(False), trainers_segments(torch.device("cuda"))):
+        with segments:
+            for mebibytes in range(20, 40, 2):
+                torch.empty(mebibytes << 20, dtype=torch.uint8, device="cuda")
+            cached.append(torch.cuda.memory_reserved())
+            torch.cuda.empty_cache()
+    return cached
+
+
+def test_torchs_cache_does_not_creep():
+    ((ordinary, ours),) = on_ranks(1, bytes_cached_after_growing_tensors)
+    assert ours == 40 << 20 and ordinary > 5 * ours
+
+
+def test_what_fits_stays_on_the_device_and_changes_nothing(models, tmp_path):
+    settings = dict(lora_rank=4, reference=models("llama", seed=1), kl_coef=0.1, vllm_args=dict(max_num_seqs=8))
+    for offload in (None, True):
+        loop.run_two_steps(models("llama"), tmp_path / str(offload), offload=offload, **settings)
+    assert not runs.metrics(tmp_path / "None", "memory/device_after_sleep_gib")
+    assert runs.metrics(tmp_path / "True", "memory/device_after_sleep_gib")
+    runs.assert_same_run(tmp_path / "None", tmp_path / "True")
