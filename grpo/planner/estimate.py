@@ -22,7 +22,7 @@ from megatron_bridge.spec.memory import FLOAT32_BYTES, BatchShape, only_if
 ENOUGH_CPU_TOKENS = 512  # more in a micro-batch gain a CPU little speed, unless they keep a group with its prompt
 LEAST_TOKENS = 256
 FILL = 0.9  # of the room, at most, for sizes that are free to choose: the plan's estimates may be a little low
-KEPT_FILL = 0.95  # of the device, at most, with the parts that stay on it: their sizes are known exactly
+EXACT_FILL = 0.95  # of the device, at most, with parts of known size: the head's tiles, and what is not offloaded
 
 
 class _AroundTraining(NamedTuple):
@@ -65,13 +65,13 @@ class Planner:
         around = self._around_training(layout, choice.rollout_tp)
         for tokens in self.token_counts(layout):
             passes = self._passes(choice, tokens, around)
-            leaves_room = _highest(passes) <= FILL * self.hardware.memory
+            leaves_room = all(map(self._leaves_room, passes.values()))
             if leaves_room:
                 break
         batch = self._batch(tokens, layout)
         phases = around.phases | passes
         parts = movable_parts(phases, around.trainer, around.engine, around.frozen_models)
-        room = only_if(self.config.engine.keeps_what_fits, KEPT_FILL * self.hardware.memory)
+        room = only_if(self.config.engine.keeps_what_fits, EXACT_FILL * self.hardware.memory)
         phases, offloaded = keep_what_fits(phases, parts, room)
         return Plan(
             choice=choice,
@@ -89,6 +89,10 @@ class Planner:
             offloaded=_whole_bytes(offloaded),
             host=self._host(layout, offloaded),
         )
+
+    def _leaves_room(self, parts: dict[str, float]) -> bool:
+        share = sum(parts.values()) / self.hardware.memory
+        return share <= EXACT_FILL and share - parts.get("logprob_tiles", 0) / self.hardware.memory <= FILL
 
     def cache_bytes(self, tp: int, ranks: int, beside: float = 0, share: float = FILL) -> int:
         """As much as the sequences can fill, or `share` of the room. A CPU's is small, whatever the room."""

@@ -26,7 +26,7 @@ from grpo.config.yaml_files import RECIPES, read_recipe
 from grpo.launch import layout_of
 from grpo.machine import Machine
 from grpo.planner import admit
-from grpo.planner.estimate import KEPT_FILL, Planner
+from grpo.planner.estimate import EXACT_FILL, Planner
 from grpo.planner.hardware import Hardware
 from grpo.planner.plan import Choice
 from grpo.planner.search import LayoutSearch
@@ -233,13 +233,14 @@ def test_what_stays_on_the_device_takes_nothing_from_the_cache_or_the_micro_batc
         default, emptied = (admitted(recipe, ranks, offload=offload) for offload in (None, True))
         assert (default.cache_bytes, default.micro_batch_tokens) == (emptied.cache_bytes, emptied.micro_batch_tokens)
         assert emptied.offloaded.keys() >= {"parameters", "gradients", "optimizer", "engine"}
-        assert default.peak <= max(emptied.peak, KEPT_FILL * H100.memory)
+        assert default.peak <= max(emptied.peak, EXACT_FILL * H100.memory)
 
 
 def test_parts_leave_as_the_device_fills_and_those_without_a_copy_go_first():
     short = dict(prompts_per_step=16, group_size=8, max_prompt_tokens=100, max_new_tokens=512)
     assert admitted("qwen3-0.6b", 1, **short).offloaded == {}
-    assert admitted("qwen3-0.6b", 1, model="Qwen/Qwen3-8B", lora_rank=32, **short).offloaded.keys() == {"engine"}
+    adapters = admitted("qwen3-0.6b", 1, model="Qwen/Qwen3-8B", lora_rank=32, **short)
+    assert adapters.offloaded.keys() == {"engine"} and adapters.micro_batch_tokens == 8192
     assert admitted("qwen3-30b-a3b", 32).offloaded.keys() >= {"engine", "gradients"}
     assert "parameters" not in admitted("qwen3-30b-a3b", 32).offloaded
 

@@ -209,7 +209,7 @@ def test_deep_ep_sends_less_across_nodes():
 
 
 def test_offloading_is_part_of_the_swap():
-    assert estimate(offload=False).phases["swap"] < estimate().phases["swap"]
+    assert estimate(offload=False).phases["swap"] < estimate(offload=True).phases["swap"]
 
 
 @pytest.mark.parametrize("settings", [{"sft": True}, {"rollouts": "saved"}])
@@ -246,8 +246,8 @@ def test_only_close_times_are_ranked_by_simplicity_and_room():
         planner_of(LLAMA, lora_rank=8, max_new_tokens=16384, prompts_per_step=2), {"recompute": "full"}
     )
     chosen = small.best_for(8, count=1)[0]
-    divided = small.planner.plan(chosen.choice._replace(layout=Layout(8, tp=8)))
-    assert chosen.choice.layout.tp < 8
+    divided = small.planner.plan(chosen.choice._replace(layout=Layout(8, tp=2)))
+    assert chosen.choice.layout.tp == 1
     assert 0.97 < small.estimator.estimate(divided).seconds / small.estimator.estimate(chosen).seconds < 1
 
 
