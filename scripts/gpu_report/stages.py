@@ -39,7 +39,7 @@ FULL = Sizes(
     demo="",
     training="--prompts-per-step 16 --group-size 8 --max-new-tokens 256",
     training_steps=4,
-    logprobs="--tokens 4096 --hidden 2048 --repeats 4 --tiles 2048x8192 4096x4096 4096x8192 4096x16384 4096x32768",
+    logprobs="--tokens 8192 --hidden 2048 --repeats 4 --tiles 4096x8192 4096x16384 8192x8192 8192x16384 8192x32768",
     trainer_tests="not with_vllm",
     engine_tests="with_vllm",
 )
@@ -75,7 +75,7 @@ class Stages:
         return results
 
     def moe(self) -> Results:
-        return self._train_random_model("moe")
+        return self._train_random_model("moe", "--offload")  # both models would stay on the device, and never sleep
 
     def logprobs(self) -> Results:
         return self._benchmark("logprobs", "scripts/bench_logprobs.py", *self.sizes.logprobs.split())
@@ -99,13 +99,13 @@ class Stages:
     def engine_tests(self) -> Results:
         return self._tests("engine_tests", self.sizes.engine_tests)
 
-    def _train_random_model(self, name: str) -> Results:
+    def _train_random_model(self, name: str, *more_flags: str) -> Results:
         model = self.folder / "models" / name
         if not model.exists():
             written = self.programs.run("models", "tests/random_models.py", model.parent, *self.sizes.models.split())
             if written["status"] != "passed":
                 return written
-        flags = ["--model", model, *self.sizes.training.split()]
+        flags = ["--model", model, *self.sizes.training.split(), *more_flags]
         flags += ["--data", "builtin:arithmetic", "--reward", "tests/user_rewards.py:letters"]
         flags += ["--max-prompt-tokens", 64, "--no-skip-zero-advantages", "--eval-every", 0, "--save-every", 0]
         # The profiler slows its step, and may slow later ones. So that step comes last, and is in no other figure.
@@ -118,7 +118,7 @@ class Stages:
         return results
 
     def _train(self, name: str, *flags: object, measured_steps: int | None = None) -> Results:
-        """With a GPU's defaults: bfloat16, sleep, offloading and CUDA graphs. If that fails, again without the last."""
+        """With a GPU's defaults: bfloat16 and CUDA graphs. If that fails, again without the graphs."""
         results = self._train_once(name, flags, measured_steps)
         if results["status"].startswith("failed") and not self.engine_flags:
             self.engine_flags = ["--vllm-args", "{enforce_eager: true}"]

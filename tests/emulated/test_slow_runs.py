@@ -64,14 +64,15 @@ def test_the_gpu_report_offline(tmp_path):
     assert list(stages) == ["dense", "trainer_tests", "moe", "logprobs", "train_pass", "engine_tests"]
     for run in (stages["dense"], stages["moe"]):
         assert len(run["mismatch"]) == 2 and max(run["mismatch"]) < 1.05
-        assert 0 < max(run["after_sleep_gib"]) < run["reserve_gib"] <= run["planned_peak_gib"]
+        assert run["reserve_gib"] <= run["planned_peak_gib"]
         assert {"generate", "train", "swap"} <= run["profiled_step"].keys()
         for phase in run["profiled_step"].values():
             assert phase["seconds"] > 0 and phase["idle_share"] is None  # the profiler sees no emulated kernel
+    assert 0 < max(stages["moe"]["after_sleep_gib"]) < stages["moe"]["reserve_gib"]
     assert list(stages["logprobs"]["seconds_by_tile"]) == ["8x256"]
     ours, theirs = (stages["train_pass"][name]["mean_logprob"] for name in ("ours", "transformers"))
     assert ours == pytest.approx(theirs, rel=0.01)
-    assert [len(stages[name]["passed"]) for name in ("trainer_tests", "engine_tests")] == [3, 1]
+    assert [len(stages[name]["passed"]) for name in ("trainer_tests", "engine_tests")] == [5, 1]
 
 
 BROKEN_GRAPHS = """
