@@ -32,6 +32,7 @@ RUN /build/scripts/install_flashinfer_kernels.sh /opt/venv
 FROM base
 COPY --from=libraries /opt/venv /opt/venv
 # Any user id works, with or without an entry in /etc/passwd: Python finds a name in LOGNAME, and all may write HOME.
+# Compiled kernels go there, so a volume at /home/grpo keeps them from one container to the next.
 ENV PATH=/opt/venv/bin:$PATH CUDA_HOME=/usr/local/cuda HOME=/home/grpo LOGNAME=grpo
 WORKDIR /opt/megatron-grpo
 COPY . .

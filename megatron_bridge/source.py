@@ -4,7 +4,6 @@ import contextlib
 import copy
 import json
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +12,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from megatron_bridge.caches import folder_named_by_contents
 from megatron_bridge.errors import UserError, shown
 from megatron_bridge.families import architecture_of
 from megatron_bridge.families.hf_config import HfConfig, first_layers, overridden, transformers_type, untied
@@ -142,8 +142,9 @@ class Source:
 
     @contextlib.contextmanager
     def as_folder(self) -> Iterator[Path]:
-        """For an engine, with the config in force. The source's own where possible: compile caches go by the path.
+        """Yields a model folder for an engine, with the config in force.
 
+        vLLM's compile cache goes by the path, so this is the source's own folder, or one named by its contents.
         That of a quantized source has no weights: the engine must be sent the dequantized ones.
         """
         config = self.config | dict(self.architecture.engine_config)
@@ -154,12 +155,14 @@ class Source:
         if not self.quantization and config == _read_json(self.folder / "config.json"):
             yield self.folder
             return
-        with tempfile.TemporaryDirectory(prefix="grpo-model-") as folder:
-            replace(self, config=config).write_side_files(Path(folder))
-            if not self.quantization:
-                for file in set(self._files.values()):
-                    Path(folder, file.name).symlink_to(file)
-            yield Path(folder)
+        with folder_named_by_contents(replace(self, config=config)._write_engine_files) as folder:
+            yield folder
+
+    def _write_engine_files(self, folder: Path) -> None:
+        self.write_side_files(folder)
+        if not self.quantization:
+            for file in set(self._files.values()):
+                (folder / file.name).symlink_to(file)
 
     @property
     def end_tokens(self) -> set[int]:

@@ -47,6 +47,9 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600 # after a SIGTERM, time to save; the d
 # Models and data stay where --prefetch put them, so this comes before XDG_CACHE_HOME changes.
 export HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}
 
+# Many clusters empty a node's disk after each job, so a copy of the first node's cache is kept where all nodes see it.
+saved_cache=${SAVED_CACHE-${XDG_CACHE_HOME:-$HOME/.cache}/megatron-grpo/node-cache.tar}
+
 # The libraries compile into the home folder. In a container that is read-only, and where it is shared, hundreds of
 # ranks corrupt each other's caches.
 cache=$(realpath --canonicalize-missing --no-symlinks "${NODE_CACHE:-/tmp/grpo-cache-$(id -u)}")
@@ -83,6 +86,21 @@ fi
 # shellcheck disable=SC2016 # $1 is the inner shell's
 srun --ntasks-per-node=1 bash -c 'mkdir -p "$1" && test -w "$1"' make-cache "$cache" ||
   fail "Not every node can write to $cache. Set NODE_CACHE to a folder on each node's own disk."
+if [[ -f $saved_cache ]]; then
+  srun --ntasks-per-node=1 tar --extract --skip-old-files --file "$saved_cache" --directory "$cache" ||
+    echo "Not every node could unpack $saved_cache. Those will compile their kernels again."
+fi
+
+# This script runs on the first node. The archive is replaced atomically, since another job may be unpacking it.
+save_cache() {
+  local partial=$saved_cache.$SLURM_JOB_ID.partial
+  mkdir -p "$(dirname "$saved_cache")" &&
+    tar --create --file "$partial" --directory "$cache" . &&
+    mv "$partial" "$saved_cache" &&
+    return
+  echo "The compiled kernels could not be saved to $saved_cache."
+  rm -f "$partial" || true
+}
 
 echo "$(date '+%F %T') Start $((${SLURM_RESTART_COUNT:-0} + 1)) on $PET_NNODES nodes. Follow it in $output/logs/node_0.log"
 out_of_time=
@@ -101,6 +119,7 @@ while kill -0 "$job" 2>/dev/null; do
 done
 status=0
 wait "$job" || status=$?
+[[ -n $saved_cache ]] && save_cache
 
 if ((status)); then
   echo "The run failed with status $status:"

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_bridge.caches import keep_compiled_kernels
 from megatron_bridge.parallel import network
 from megatron_bridge.spec.kernels import cuda_toolkit
 
@@ -185,6 +186,7 @@ def _take_device(local_rank: int, local_size: int) -> torch.device:
     os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     device = torch.device("cuda", local_rank)
     torch.cuda.set_device(device)
+    keep_compiled_kernels()
     # Without CUDA_HOME, fla compiles with pip's nvcc, which refuses pip's headers.
     if toolkit := cuda_toolkit():
         os.environ["CUDA_HOME"] = str(toolkit)

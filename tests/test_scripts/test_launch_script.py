@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -27,6 +28,7 @@ STAND_INS = {
     """,
     "torchrun": """
         DESCRIPTORS=$(ulimit -Sn) env -0 >"$RECORDS/node_$PET_NODE_RANK"
+        mkdir -p "$TRITON_CACHE_DIR" && touch "$TRITON_CACHE_DIR/kernel_of_job_$SLURM_JOB_ID"
     """,
 }
 
@@ -92,6 +94,22 @@ def test_a_container_compiles_into_a_mounted_folder(submit, tmp_path):
         assert environment["HF_HOME"] == str(models)
         for name in CACHE_VARIABLES:
             assert Path(environment[name]).is_relative_to(cache), name
+
+
+@pytest.mark.parametrize(("variables", "jobs"), [({}, ["7", "8"]), ({"SAVED_CACHE": ""}, ["8"])])
+def test_compiled_kernels_outlive_the_nodes_disk(submit, tmp_path, variables, jobs):
+    assert submit(**variables).returncode == 0
+    shutil.rmtree(tmp_path / "cache")
+    assert submit(SLURM_JOB_ID="8", **variables).returncode == 0
+    assert sorted(os.listdir(tmp_path / "cache" / "triton")) == [f"kernel_of_job_{job}" for job in jobs]
+
+
+def test_a_saved_cache_that_is_damaged_or_cannot_be_written_stops_nothing(submit, tmp_path):
+    (tmp_path / "damaged.tar").write_text("no archive")
+    result = submit(SAVED_CACHE=str(tmp_path / "damaged.tar"))
+    assert result.returncode == 0 and "Not every node could unpack" in result.stdout
+    result = submit(SAVED_CACHE=str(tmp_path / "train.py" / "cache.tar"))
+    assert result.returncode == 0 and "could not be saved" in result.stdout
 
 
 def test_models_stay_in_the_users_cache(submit, tmp_path):
