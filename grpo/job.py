@@ -213,7 +213,7 @@ def _build_loop(
     colocation = Colocation(engine, trainer, timer, launch.plan.offloaded)
     if state.step < config.run.steps:
         with showing_progress("Warming up"):
-            warm_up(trainer, frozen_models, colocation, config.longest_trained)
+            warm_up(trainer, frozen_models, colocation, config)
     colocation.sync_weights_to_engine()
     timer.take()  # none of this belongs to the first step's metrics
 

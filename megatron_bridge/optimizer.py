@@ -117,6 +117,14 @@ class Optimizer:
         self.ddp.start_param_sync(force_sync=True)
         self.model.quantizer.round_parameters()
 
+    def run_collectives(self) -> None:
+        """Run an update's collectives without making one. It reads neither the master weights nor the moments."""
+        self.chain.get_grad_norm()  # between updates the master weights have no gradients, so this adds up zeros
+        for part in self.slices:
+            if hasattr(part.inner, "orthogonalize"):  # Muon gathers a matrix from its shards, even from only one
+                part.inner.orthogonalize(part.master, torch.ones(2, 2, device=self.model.world.device))
+        self.ddp.start_param_sync(force_sync=True)  # every rank is sent the values that it has already
+
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Clip the gradient and update, unless it is not finite. Returns its norm before clipping."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron_bridge import patch
 from megatron_bridge.modules import recurrent
+from megatron_bridge.modules.compile_once import compile_once_patches
 from megatron_bridge.modules.embedding import LOOKUP
 from megatron_bridge.modules.norm import RMSNorm
 from megatron_bridge.modules.packed_attention import PackedAttention
@@ -45,6 +46,7 @@ REFILL = patch.Patch(
 def prepare_libraries(kernels: Kernels) -> None:
     patch.apply([REFILL, LOOKUP])
     patch.apply(WITH_TE if kernels.transformer_engine else recurrent.WITHOUT_TE)
+    patch.apply(compile_once_patches(kernels))
     if not kernels.fla:
         patch.apply(recurrent.WITHOUT_FLA)
     if not kernels.mamba_ssm:

@@ -1,0 +1,29 @@
+"""Making, before the first step, the NCCL communicators that no forward pass, backward pass or weight sync makes.
+
+NCCL allocates a group's buffers in its first collective, and those of two ranks in their first transfer. It can't take
+that memory from torch's cache, which may by then have grown to fill the device.
+"""
+
+import torch
+
+from megatron_bridge.spec.table import Box
+from megatron_bridge.trainer import Trainer
+from megatron_bridge.weights.transport import Transport
+
+
+def make_communicators(trainer: Trainer) -> None:
+    """Makes those of an optimizer update and of the export. Checkpoints need none. Collective."""
+    trainer.optimizer.run_collectives()
+    _connect_for_export(trainer)
+
+
+def _connect_for_export(trainer: Trainer) -> None:
+    """Each rank that will send master weights to rank 0 sends it one number now."""
+    world = trainer.model.world
+    has_weights = world.all_gather(any(not part.shard.copy for part in trainer.optimizer.slices))
+    shapes = {str(rank): (1,) for rank in range(world.size) if has_weights[rank]}
+    parts = {}
+    if has_weights[world.rank]:
+        parts[Box(str(world.rank), offsets=(0,), sizes=(1,))] = torch.zeros(1, device=world.device)
+    for _ in Transport(world, shapes, parts, only_to=0).stream():  # running the stream is what sends them
+        pass
