@@ -1,6 +1,7 @@
 """Running train.py's whole loop, and holding what it trained on and its gradients against transformers."""
 
 import base64
+import functools
 import sys
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import reference
 import runs
 import tiny
+from emulated import late_uses
 from megatron_bridge.checkpoint.load import CheckpointReader
 from megatron_bridge.source import Source
 
@@ -67,9 +69,23 @@ def check_mismatch(run, limit):
     assert all(value is not None and value < limit for value in values), f"a mismatch above {limit}: {values}"
 
 
-def run_two_steps(source, run, ranks=1, mismatch=1.001, **settings):
-    runs.train(ranks, model=source, output=run, steps=2, **SETTINGS | settings)
+def _watch_after(before):
+    if before:
+        before()
+    late_uses.watch()
+
+
+def _train_and_check(source, run, ranks, mismatch, steps, before=None, **settings):
+    """Returns what the run printed."""
+    before = functools.partial(_watch_after, before)
+    printed = runs.train(ranks, model=source, output=run, steps=steps, before=before, **SETTINGS | settings)
     check_mismatch(run, mismatch)
+    late_uses.check_logs(run, ranks)
+    return printed
+
+
+def run_two_steps(source, run, ranks=1, mismatch=1.001, **settings):
+    _train_and_check(source, run, ranks, mismatch, steps=2, **settings)
 
 
 def check_loop(source, run, ranks=1, mismatch=1.001, **settings):
@@ -77,8 +93,7 @@ def check_loop(source, run, ranks=1, mismatch=1.001, **settings):
     settings = SETTINGS | settings | dict(before=record_what_runs)
     run_two_steps(source, run, ranks, mismatch, **settings)
     after_two_steps = tiny.load(run / "hf")
-    assert "Resuming after step 2" in runs.train(ranks, model=source, output=run, steps=3, **settings)
-    check_mismatch(run, mismatch)
+    assert "Resuming after step 2" in _train_and_check(source, run, ranks, mismatch, steps=3, **settings)
 
     errors = [gradient_error(run, 1, tiny.load(source)), gradient_error(run, 3, after_two_steps)]
     assert all(error < TOLERANCE for error in errors), errors

@@ -81,6 +81,7 @@ STAND_INS = {
         ],
     },
 }
+originals = {}  # by the stand-in that has replaced each
 
 
 def environment(with_libraries, hollow=False):
@@ -120,4 +121,6 @@ def _run_installer(name, module):
 
 def _replace(ours, name, module):
     assert hasattr(module, name), f"{module.__name__} no longer has {name}"
-    setattr(module, name, pkgutil.resolve_name(f"emulator.{ours}:{name}"))
+    stand_in = pkgutil.resolve_name(f"emulator.{ours}:{name}")
+    originals[stand_in] = getattr(module, name)
+    setattr(module, name, stand_in)

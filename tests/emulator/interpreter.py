@@ -7,11 +7,15 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.runtime import autotuner, interpreter
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.runtime import autotuner, interpreter, jit
 
+from emulator import first_uses
 from emulator.launch import map_tensors
 from emulator.memory import on_host
 from emulator.runtime import is_hollow
+
+TARGET = GPUTarget("cuda", 90, 32)
 
 
 def _pointer(tensor):
@@ -29,10 +33,34 @@ def _arguments(_executor, args, kwargs):
 
 def _run_first_config(tuner, *args, **kwargs):
     """The interpreter's timings would mean nothing."""
+    arguments = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
+    if len(tuner.configs) > 1:
+        key = {name: str(value.dtype) for name, value in arguments.items() if hasattr(value, "dtype")}
+        key |= {name: repr(arguments[name]) for name in tuner.keys if name in arguments}
+        first_uses.note("kernel", jit.get_full_name(tuner.base_fn), {"tuned": True} | key)
     tuner.best_config = config = tuner.configs[0]
     if config.pre_hook:
-        config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs())
+        config.pre_hook(arguments | config.all_kwargs())
     return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+
+@functools.cache
+def _binder(kernel):
+    """The function with which Triton's JIT turns a launch's arguments into the key of its cache."""
+    compiled = jit.JITFunction(kernel.fn, **kernel.kwargs)
+    return jit.create_function_from_signature(compiled.signature, compiled.params, CUDABackend(TARGET))
+
+
+def _note_what_would_compile():
+    run = interpreter.InterpretedFunction.run
+
+    def note_and_run(kernel, *args, grid, warmup, **kwargs):
+        _, specialization, options = _binder(kernel)(*args, **kwargs)
+        key = dict(zip(kernel.arg_names, specialization, strict=True)) | options
+        first_uses.note("kernel", jit.get_full_name(kernel.fn), {name: repr(value) for name, value in key.items()})
+        return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+    interpreter.InterpretedFunction.run = note_and_run
 
 
 def _patch_language_once():
@@ -65,6 +93,7 @@ def _round_to_bfloat16_as_a_gpu_does():
 def install(_triton):
     _patch_language_once()
     _round_to_bfloat16_as_a_gpu_does()
+    _note_what_would_compile()
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     interpreter.GridExecutor._init_args_hst = _arguments
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
@@ -73,7 +102,7 @@ def install(_triton):
     autotuner.Autotuner.run = _run_first_config
     properties = {"multiprocessor_count": 132, "max_shared_mem": 232448}
     driver = types.SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_target=lambda: TARGET,
         get_current_device=torch.cuda.current_device,
         get_benchmarker=lambda: None,
         utils=types.SimpleNamespace(get_device_properties=lambda _device: properties),

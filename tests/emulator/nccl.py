@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future
 
+from emulator import first_uses
 from emulator.launch import map_tensors
 from emulator.memory import on_host
 
@@ -45,6 +46,7 @@ def _collective(function):
     @functools.wraps(function)
     def run(group, *args, opts=None):
         group.calls += 1
+        group.note_use()
         function(group, *map_tensors(_checked, args), *([] if opts is None else [opts]))
         return _finished()
 
@@ -72,6 +74,14 @@ class Nccl(dist.ProcessGroup):
     @property
     def group_name(self):
         return self.options.group_name
+
+    def _set_group_desc(self, description):
+        self.description = description
+
+    def note_use(self, peer=None):
+        """NCCL makes a communicator in a group's first collective, and connects two ranks in their first transfer."""
+        name = f"{self.description} of ranks {list(self.ranks)}"
+        first_uses.note("communicator", name, dict(group=self.group_name, peer=peer))
 
     def _set_sequence_number_for_group(self):
         pass
@@ -155,9 +165,11 @@ class Nccl(dist.ProcessGroup):
         return zlib.crc32(self.group_name.encode()) >> 1
 
     def send(self, tensors, peer, _tag):
+        self.note_use(f"to {peer}")
         return _Transfer(Nccl.world.send(map_tensors(_checked, tensors), self.ranks[peer], self._tag()), tensors)
 
     def recv(self, tensors, peer, _tag):
+        self.note_use(f"from {peer}")
         return _Transfer(Nccl.world.recv(map_tensors(_checked, tensors), self.ranks[peer], self._tag()), tensors)
 
     # torch 2.11 calls these by other names.
