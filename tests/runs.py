@@ -45,13 +45,15 @@ def wipe(model):
 
 
 def watch_the_warm_up():
-    """On a rank: fail if it changes a weight or an RNG."""
+    """On a rank: fail if it changes a weight, the optimizer's state or an RNG."""
     from grpo import job
 
     warm_up = job.warm_up
 
     def state(trainer):
-        tensors = [parameter.detach().cpu().clone() for _, parameter in trainer.model.parameters]
+        trainer.optimizer_state.onload()
+        kept = trainer.parameter_tensors() + trainer.optimizer_tensors()
+        tensors = [tensor.detach().cpu().clone() for tensor in kept]
         tensors += [torch.get_rng_state(), torch.tensor(np.random.get_state()[1].astype(np.int64))]
         if trainer.model.world.device.type == "cuda":
             tensors.append(torch.cuda.get_rng_state())

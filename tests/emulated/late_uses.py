@@ -19,7 +19,6 @@ UNAVOIDABLE = {
 
 
 def is_unavoidable(use):
-
     return bool(use.news) and use.news.keys() <= set(UNAVOIDABLE.get(use.name, ()))
 
 

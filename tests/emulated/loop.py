@@ -23,6 +23,7 @@ SETTINGS = dict(
     max_new_tokens=6,
     max_prompt_tokens=64,
     save_every=1,
+    offload=True,  # by default, models this small would stay on the device
     adam_beta1=0,  # with the next, a checkpoint's first moment is its step's gradient
     max_grad_norm=1e6,
 )
@@ -99,7 +100,8 @@ def check_loop(source, run, ranks=1, mismatch=1.001, **settings):
     assert all(error < TOLERANCE for error in errors), errors
 
     log = (run / "logs" / "rank_0.log").read_text()
-    scheduler = "AsyncStateScheduler" if Source.open(str(source)).architecture.recurrent else "AsyncScheduler"
+    is_recurrent = Source.open(str(source)).architecture.recurrent
+    scheduler = "AsyncStateScheduler" if is_recurrent else "AsyncDecodeScheduler"
     # Each start sleeps once when it is built, once in the warm-up, once in each step, and once before the export.
     assert log.count(f"asleep: vllm.v1.worker.gpu.model_runner {scheduler} adapted=False") == 5 + 4
     assert log.count("The warm-up changed nothing") == 2
