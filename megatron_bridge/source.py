@@ -12,7 +12,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from megatron_bridge.caches import folder_named_by_contents
+from megatron_bridge.compile_caches import folder_named_by_contents
 from megatron_bridge.errors import UserError, shown
 from megatron_bridge.families import architecture_of
 from megatron_bridge.families.hf_config import HfConfig, first_layers, overridden, transformers_type, untied

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_bridge.caches import keep_compiled_kernels
+from megatron_bridge.compile_caches import keep_compiled_kernels
 from megatron_bridge.parallel import network
 from megatron_bridge.spec.kernels import cuda_toolkit
 

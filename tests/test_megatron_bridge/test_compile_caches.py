@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import runs
-from megatron_bridge.caches import keep_compiled_kernels
+from megatron_bridge.compile_caches import keep_compiled_kernels
 from megatron_bridge.source import Source
 
 OVERRIDES = {"max_position_embeddings": 300}
