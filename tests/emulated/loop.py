@@ -23,7 +23,6 @@ SETTINGS = dict(
     max_new_tokens=6,
     max_prompt_tokens=64,
     save_every=1,
-    offload=True,  # by default, models this small would stay on the device
     adam_beta1=0,  # with the next, a checkpoint's first moment is its step's gradient
     max_grad_norm=1e6,
 )
@@ -79,7 +78,8 @@ def _watch_after(before):
 def _train_and_check(source, run, ranks, mismatch, steps, before=None, **settings):
     """Returns what the run printed."""
     before = functools.partial(_watch_after, before)
-    printed = runs.train(ranks, model=source, output=run, steps=steps, before=before, **SETTINGS | settings)
+    settings = SETTINGS | dict(offload=True) | settings  # by default, models this small would stay on the device
+    printed = runs.train(ranks, model=source, output=run, steps=steps, before=before, **settings)
     check_mismatch(run, mismatch)
     late_uses.check_logs(run, ranks)
     return printed
