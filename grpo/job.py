@@ -43,6 +43,7 @@ from grpo.training.warmup import warm_up
 from grpo.types import StoppedError
 from megatron_bridge.checkpoint.load import CheckpointReader
 from megatron_bridge.errors import counted
+from megatron_bridge.float32 import forbid_tf32_in_cublas
 from megatron_bridge.long_wait import showing_progress
 from megatron_bridge.parallel.numa import bound_to_numa_node
 from megatron_bridge.parallel.world import World
@@ -55,6 +56,8 @@ def run_training(launch: TrainingLaunch, process: Process) -> tuple[RunFolder, i
     """Returns the run's folder, and the step that it has reached."""
     started = time.monotonic()
     libraries = launch.config.settings.libraries
+    if launch.machine.cuda and (launch.config.model.dtype == "float32" or process.goes_on):
+        forbid_tf32_in_cublas()  # before the engine starts. A script's next run may be in float32
     world = World.join(timedelta(seconds=libraries.collective_timeout))
     with contextlib.ExitStack() as closing:
         closing.enter_context(bound_to_numa_node(world))

@@ -1,6 +1,5 @@
 """This rank's part of a model, for forward passes. A policy, a reference and a teacher are each one of these."""
 
-import os
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_bridge.cpu.adapt import adapt
+from megatron_bridge.float32 import forbid_tf32
 from megatron_bridge.host_arrays import to_device
 from megatron_bridge.logprobs import check_targets, head_scores
 from megatron_bridge.lora.adapters import Adapters
@@ -72,7 +72,7 @@ class Model:
 
         prepare_libraries(self.kernels)
         if self.kernels.cuda and self.dtype == torch.float32:
-            os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fla's and mamba-ssm's products would be TF32
+            forbid_tf32()
         if options.muon:
             enable_muon()
         if world.device.type == "cpu":
@@ -144,9 +144,12 @@ class Model:
         batch: Batch,
         finish: Finish[T],
         forward_only: bool,
-        after_forward: Callable[[], None] = lambda: None,
+        before_backward: Callable[[], None] = lambda: None,
     ) -> list[T]:
-        """Take the micro-batches through megatron-core's pipeline schedule. `module` is ours, or a wrapper of it."""
+        """Take the micro-batches through megatron-core's pipeline schedule. `module` is ours, or a wrapper of it.
+
+        `before_backward` is called for each micro-batch, once all its inputs are on their way to the device.
+        """
         device = self.world.device
 
         def forward(micro_batches: Iterator[MicroBatch], stage: torch.nn.Module) -> tuple[Tensor, Any]:
@@ -159,12 +162,14 @@ class Model:
             def finish_last_stage(scores: Tensor) -> tuple[Tensor, Tensor, T]:
                 value, result = finish(micro_batch, TokenLogprobs(*scores))
                 unused_token_count = torch.zeros((), dtype=torch.int, device=device)
+                before_backward()
                 return value, unused_token_count, result
 
             tokens = to_device(micro_batch.tokens.astype(np.int64), device)[None]
             context = context_of(micro_batch, self.ropes, device, self.dtype)
             output = stage(tokens, None, None, packed_seq_params=context, output_processor=head)
-            after_forward()
+            if self.place.pp < self.layout.pp - 1:
+                before_backward()
             return output, finish_last_stage
 
         results: list[T] = get_forward_backward_func()(

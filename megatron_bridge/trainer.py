@@ -65,7 +65,7 @@ class Trainer:
         self.ddp.zero_grad_buffer()
         model.count_flops(batch, passes=2 if model.adapters else 3)  # frozen weights need no gradient of their own
         own_sums = Counter[str]()
-        for metrics in model.run(self.ddp, batch, finish, forward_only=False, after_forward=prefetch_optimizer_state):
+        for metrics in model.run(self.ddp, batch, finish, forward_only=False, before_backward=prefetch_optimizer_state):
             if model.speaks_for_replica:
                 own_sums.update({name: value.item() for name, value in metrics.items()})
         sums = Counter[str]()

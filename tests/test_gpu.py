@@ -183,6 +183,12 @@ def test_bfloat16_gradients_are_as_close_as_transformers_own(models, tmp_path):
     check_bfloat16_gradients(models, tmp_path, tiny.FAMILIES)
 
 
+def test_grpo_check_passes_in_float32(models):
+    """It fails if any library's products are rounded to TF32."""
+    argv = runs.flags(model=models("qwen3", hidden_size=256, intermediate_size=512, head_dim=64), dtype="float32")
+    assert "matches transformers" in runs.succeeded(runs.start("check", argv))
+
+
 def test_checkpoints(models, tmp_path):
     source = models("qwen3_moe")
     settings = dict(

@@ -14,7 +14,6 @@ from megatron_bridge.spec.table import Shape, Weight
 
 ADAM_MOMENT_BYTES = 8
 MUON_MOMENT_BYTES = 4
-MIB = 1 << 20
 
 
 class ParameterKind(NamedTuple):
@@ -75,7 +74,7 @@ def kinds_of_layer(layer: LayerSpec, layout: Layout, options: ModelOptions) -> C
 
 
 def state_bytes(
-    kinds: Counter[ParameterKind], layout: Layout, value_bytes: int, transformer_engine: bool, cuda: bool = False
+    kinds: Counter[ParameterKind], layout: Layout, value_bytes: int, transformer_engine: bool
 ) -> StateBytes:
     state = StateBytes()
     muon_matrices: dict[bool, list[tuple[int, int]]] = defaultdict(list)  # by whether they are experts'
@@ -90,8 +89,7 @@ def state_bytes(
         if kind.trained:
             share = numel / _replicas(layout, kind.expert)
             state.gradients += numel * FLOAT32_BYTES
-            rounding = only_if(cuda and kind.expert, _allocators_rounding(FLOAT32_BYTES * math.prod(kind.shape)))
-            state.optimizer += share * (ADAM_MOMENT_BYTES + _master_bytes(own_bytes)) * (1 + rounding)
+            state.optimizer += share * (ADAM_MOMENT_BYTES + _master_bytes(own_bytes))
             state.saved += share * (ADAM_MOMENT_BYTES + FLOAT32_BYTES)
     for are_experts, matrices in muon_matrices.items():
         _add_muon(state, matrices, layout, are_experts, value_bytes)
@@ -101,15 +99,6 @@ def state_bytes(
         state.stand_ins = value_bytes * sum(map(math.prod, shapes))
         state.gradients += state.stand_ins
     return state
-
-
-def _allocators_rounding(nbytes: int) -> float:
-    """What torch's CUDA allocator adds to a tensor, as a share of it. Over hundreds of equal experts, that adds up.
-
-    From 10 MiB on, a tensor gets a multiple of 2 MiB, and keeps a remainder of up to 1 MiB: 19.03 MiB takes 20.
-    """
-    remainder = -nbytes % (2 * MIB)
-    return only_if(nbytes >= 10 * MIB and remainder <= MIB, remainder / nbytes)
 
 
 def _replicas(layout: Layout, of_experts: bool) -> int:

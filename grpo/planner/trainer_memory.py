@@ -99,10 +99,8 @@ class TrainerMemory:
 
     def _count_states(self, layout: Layout) -> list[StateBytes]:
         stages = self._stage_parameters(replace(layout, ranks=1, cp=1))  # neither of those divides a parameter
-        kernels = self.kernels
         return [
-            state_bytes(kinds, layout, self.options.value_bytes, kernels.transformer_engine, kernels.cuda)
-            for kinds in stages
+            state_bytes(kinds, layout, self.options.value_bytes, self.kernels.transformer_engine) for kinds in stages
         ]
 
     def _find_layer_costs(self, training: TrainingPass) -> list[Cost]:

@@ -29,6 +29,7 @@ from megatron_bridge.modules.half_layers import MixerLayer, MlpLayer
 from megatron_bridge.modules.latent_mixer import LatentMixer
 from megatron_bridge.modules.libraries import modules_of
 from megatron_bridge.modules.megatron_config import layer_config
+from megatron_bridge.modules.norm import RMSNorm
 from megatron_bridge.modules.recurrent import MambaScan
 from megatron_bridge.modules.router import Router
 from megatron_bridge.options import ModelOptions
@@ -78,12 +79,15 @@ def _stack_spec(model: Architecture, kernels: Kernels) -> ModuleSpec:
     mamba = model.first(Mamba)
 
     class PlainNorm:
-        """A delta net's inner norm is not zero-centered, even where the model's others are."""
+        """A delta net's inner norm is not zero-centered, even where the model's others are.
+
+        It is torch's on every device, since megatron-core has torch.compile fuse it with the gate.
+        """
 
         def __new__(cls, config: TransformerConfig, **kwargs: Any) -> Any:
             config = copy.copy(config)
             config.layernorm_zero_centered_gamma = False
-            return norm(config=config, **kwargs)
+            return RMSNorm(config=config, **kwargs)
 
     def mixer_layer(mixer: ModuleSpec) -> ModuleSpec:
         parts = TransformerLayerSubmodules(input_layernorm=norm, self_attention=mixer, self_attn_bda=residual_sum)

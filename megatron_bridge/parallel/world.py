@@ -182,8 +182,6 @@ def _take_device(local_rank: int, local_size: int) -> torch.device:
         if local_size > 1:  # torchrun would leave each rank one thread, however many cores there are
             torch.set_num_threads(max(len(os.sched_getaffinity(0)) // local_size, 1))
         return torch.device("cpu")
-    # Transformer Engine asks cuBLAS for TF32 wherever it is given float32, and has no option against it.
-    os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     device = torch.device("cuda", local_rank)
     torch.cuda.set_device(device)
     keep_compiled_kernels()

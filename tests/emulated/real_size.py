@@ -200,6 +200,7 @@ def start(recipe, ranks, folder, changes):
     from grpo.training.build import build_trainer
     from grpo.training.colocation import Colocation
     from grpo.types import PythonObjects
+    from megatron_bridge.weights.allocator import trainers_segments
 
     local_ranks = min(ranks, GPUS_PER_NODE)
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(local_ranks))
@@ -209,9 +210,11 @@ def start(recipe, ranks, folder, changes):
     launch = prepare_training(Settings.of(values), Machine.here(), PythonObjects())
     model = launch.source.architecture
     world = join_fake_world(ranks)
-    RankZero.parts_of_ranks = staticmethod(parts_of_ranks(model, launch.layout))
+    RankZero.parts_of_ranks = staticmethod(parts_of_ranks(launch.config.model.weight_table(model), launch.layout))
 
     engine = build_engine(launch, launch.rollouts_from, world)
+    segments = trainers_segments(world.device)
+    segments.__enter__()
     before = torch.cuda.memory_allocated()
     trainer = build_trainer(launch.config, launch.source, world, launch.layout)
     gc.collect()
@@ -222,6 +225,7 @@ def start(recipe, ranks, folder, changes):
     colocation = Colocation(engine, trainer, timer, launch.plan.offloaded)
     with Writes() as writes:
         colocation.sync_weights_to_engine()
+    torch.cuda.empty_cache()  # where the engine does not sleep, nothing else has
     free, total = torch.cuda.mem_get_info()
     parameters = dict(engine.model.named_parameters())
     seconds = []

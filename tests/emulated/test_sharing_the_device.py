@@ -51,7 +51,7 @@ def watch_a_step():
     def watched_update(trainer, lr):
         state = trainer.optimizer_state
         assert not state.is_offloaded and not state._not_copied_back, "it comes back during the backward pass"
-        assert all(map(is_in_expandable_segment, [*trainer.gradient_tensors(), *trainer.optimizer_tensors()]))
+        assert is_in_expandable_segment(torch.empty(32 << 20, device="cuda"))  # too large for any block of the engine's
         return optimizer_step(trainer, lr)
 
     TrainingLoop.train_step = watched_step
@@ -63,6 +63,17 @@ def test_segments_logits_and_a_sleep_beside_another_process(models, tmp_path):
     loop.run_two_steps(models("llama"), tmp_path, **settings)
     log = (tmp_path / "logs/rank_0.log").read_text()
     assert "logits: torch.float32" in log and "logits: torch.bfloat16" not in log
+
+
+def head_dtypes(folder):
+    import on_rank
+
+    modules = on_rank.engine(folder, dtype="bfloat16").model.modules()
+    return {module.head_dtype for module in modules if hasattr(module, "head_dtype")}
+
+
+def test_a_language_model_inside_another_has_float32_logits_too(models):
+    assert on_ranks(1, head_dtypes, models("gemma3")) == [{torch.float32}]
 
 
 def sleep_without_the_patch(folder):

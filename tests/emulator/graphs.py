@@ -33,8 +33,11 @@ def _holds_kernel_state(value):
 
 
 def check(model, captured):
+    """Under FP8, vLLM gives the experts' kernel new scales. But the captured ones are parameters, which it rewrites."""
     now = addresses(model)
-    if moved := [name for name, address in captured.items() if now.get(name) != address]:
+    of_parameters = {address for name, address in captured.items() if "._parameters." in name and now[name] == address}
+    moved = [name for name, address in captured.items() if address != now.get(name) and address not in of_parameters]
+    if moved:
         raise RuntimeError(f"CUDA graphs would read the old memory of {len(moved)} tensors that moved: {moved[:5]}")
 
 

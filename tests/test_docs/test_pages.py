@@ -22,7 +22,9 @@ def leads_somewhere(target, page):
     return file.exists() and (not anchor or anchor in manual.anchors(file))
 
 
-@pytest.mark.parametrize("page", [*manual.PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [*manual.PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.stem
+)
 def test_links_and_anchors_resolve(page):
     assert [target for target in manual.links(page) if not leads_somewhere(target, page)] == []
 

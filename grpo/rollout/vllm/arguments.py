@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -52,6 +53,16 @@ def engine_arguments(model: Architecture, options: EngineOptions, cuda: bool) ->
     return arguments | dict(options.extra)
 
 
+def config_overrides(config: Mapping[str, Any], cuda: bool) -> dict[str, Any]:
+    """A GPU's engine keeps its logits in float32, as the trainer does. A CPU's would convert the head at every step."""
+    if not cuda:
+        return {}
+    overrides = {"head_dtype": "float32"}
+    if "text_config" in config:  # some families give their language model only this part
+        return {**overrides, "text_config": overrides}
+    return overrides
+
+
 def _scheduler(model: Architecture, options: EngineOptions, cuda: bool) -> str:
     prefix = "Async" if _schedules_ahead(options, cuda) else ""
     if shares_states(model, options.extra):
@@ -72,7 +83,6 @@ def _on_gpu(model: Architecture, options: EngineOptions) -> dict[str, Any]:
         enable_return_routed_experts=options.routes,
         gpu_memory_utilization=0.1,  # with the cache's size given, this is only the share that must be free at first
         async_scheduling=_schedules_ahead(options, cuda=True),
-        hf_overrides={"head_dtype": "float32"},  # the trainer does not round its logits either
     )
     arguments |= _graphs_for_every_batch(options)
     if model.recurrent:

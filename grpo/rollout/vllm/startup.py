@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from grpo.rollout.vllm import patches
-from grpo.rollout.vllm.arguments import engine_arguments
+from grpo.rollout.vllm.arguments import config_overrides, engine_arguments
 from grpo.rollout.vllm.engine_options import EngineOptions, expands_latents
 from megatron_bridge import patch
 from megatron_bridge.errors import UserError
@@ -49,7 +49,8 @@ def start_vllm(source: Source, options: EngineOptions, cuda: bool) -> Any:
         restored += ["LOCAL_WORLD_SIZE", "LD_PRELOAD"]
     with _restoring_variables(restored), source.as_folder() as folder:
         os.environ["VLLM_MLA_DISABLE"] = str(int(expands_latents(source.architecture, options.dtype, cuda)))
-        llm = LLM(str(folder), **engine_arguments(source.architecture, options, cuda))
+        arguments = engine_arguments(source.architecture, options, cuda)
+        llm = LLM(str(folder), hf_overrides=config_overrides(source.config, cuda), **arguments)
     # Once collected, vLLM would destroy the default process group, and unmap memory that is already asleep.
     llm.llm_engine.engine_core._finalizer.detach()
     return llm
