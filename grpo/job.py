@@ -40,7 +40,7 @@ from grpo.training.frozen_model import FrozenModel
 from grpo.training.run_objective import Objective
 from grpo.training.supervised import DemonstrationGenerator
 from grpo.training.warmup import warm_up
-from grpo.types import StoppedError
+from grpo.types import DevicePart, StoppedError
 from megatron_bridge.checkpoint.load import CheckpointReader
 from megatron_bridge.errors import counted
 from megatron_bridge.float32 import forbid_tf32_in_cublas
@@ -257,7 +257,7 @@ def build_engine(launch: TrainingLaunch, mixture: Mixture, world: World) -> Engi
     """Asleep, if it sleeps at all."""
     plan = launch.plan
     options = engine_options(launch.config, launch.source.architecture, plan.running_sequences, plan.cache_bytes)
-    options = replace(options, sleeps="engine" in plan.offloaded)
+    options = replace(options, sleeps=DevicePart.ENGINE in plan.offloaded)
     engine = Engine(launch.source, world, options, mixture.tokenizer.end_tokens, mixture.tokenizer.vocab)
     if options.sleeps:
         engine.sleep()

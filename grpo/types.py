@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,17 @@ from numpy.typing import NDArray
 TokenArray = NDArray[np.integer]
 LARGEST_REWARD = 1e18  # so that its square is finite in float32
 UNFINISHED = "unfinished"  # the finish reason of a completion that is to go on
+
+
+class DevicePart(StrEnum):
+    """What can be offloaded, in the order in which it is kept: the most expensive to move comes first."""
+
+    PARAMETERS = "parameters"  # copied both ways
+    OPTIMIZER = "optimizer"  # copied both ways, but the way back is hidden behind the backward pass
+    TEACHER = "teacher"  # only copied back
+    REFERENCE = "reference"  # only copied back
+    ENGINE = "engine"  # its weights and its cache are only freed
+    GRADIENTS = "gradients"  # only freed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """The host goes on at once. A copy from memory that is not pinned would wait for all kernels before it."""
+    """Copies an array to the device through pinned memory. Any other copy would make the host wait for the device."""
     tensor = torch.as_tensor(array)
     if device.type != "cuda":
         return tensor

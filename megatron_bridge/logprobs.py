@@ -49,7 +49,7 @@ def token_logprobs_and_entropy(
 
 
 def check_targets(targets: Tensor | NDArray[np.integer], vocab_size: int) -> None:
-    """This waits for the device if they are on one, so the trainer checks its own on the host."""
+    """Raises if a target is outside the vocabulary. For a tensor on a GPU, this waits for the device."""
     if ((targets < 0) | (targets >= vocab_size)).any():
         raise ValueError(f"Every target must be a token id from 0 to {vocab_size - 1}.")
 

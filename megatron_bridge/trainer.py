@@ -39,9 +39,9 @@ class Trainer:
                 vars(parameter)["sequence_parallel"] = False  # TP peers have other experts, or are among those replicas
         self.ddp = _wrap_in_ddp(model)
         self.optimizer = Optimizer(model, self.ddp, options)
-        # Found now, since a tensor can't be looked at while it is offloaded.
         # Whoever offloads this can leave it on the host: it comes back during the backward pass, or when it is needed.
         self.optimizer_state = Offloader(self.optimizer_tensors(), but_not=self.parameter_tensors())
+        # Found now, since a tensor can't be looked at while it is offloaded.
         all_tensors = self.parameter_tensors() + self.gradient_tensors() + self.optimizer_tensors()
         self._all_memory = Offloader(all_tensors, keep_values=False)
 

@@ -9,12 +9,7 @@ samples of a micro-batch. The ratios are to the fastest TRL, or to the first tra
 The first line's workloads run on the CPU. The trainers take one step each in turn while the others are stopped, so
 that a machine whose speed drifts is the same machine for all.
 
-The second line's run on one GPU, offline, on random models of Qwen3's shapes, with prompts of 100 tokens:
-
-  small      (A) 0.6B, 128 samples of 512 tokens
-  long-tail  (B) 1.7B, 256 samples of 400 tokens on average, and up to 2,048
-  lora       (C) 8B with LoRA of rank 32, 128 samples of 512 tokens
-
+The second line's run on one GPU, offline, on random models of Qwen3's shapes. bench_workloads.py has their sizes.
 There the trainers run one after another, and each takes a first step that is not timed. One that fails is reported,
 and the others go on. small-quick, long-tail-quick and lora-quick have tiny sizes, to check this script.
 """

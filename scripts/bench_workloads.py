@@ -74,7 +74,7 @@ CPU_WORKLOADS = [
 ]
 GPU_WORKLOADS = [
     Workload(
-        name="small",  # A
+        name="small",
         prompts=16,
         prompt_tokens=100,
         new_tokens=512,
@@ -83,7 +83,7 @@ GPU_WORKLOADS = [
         default_trl="trl-vllm-32",
     ),
     Workload(
-        name="long-tail",  # B
+        name="long-tail",
         prompts=32,
         prompt_tokens=100,
         new_tokens=2048,
@@ -92,7 +92,7 @@ GPU_WORKLOADS = [
         default_trl="trl-vllm-8",
     ),
     Workload(
-        name="lora",  # C
+        name="lora",
         prompts=16,
         prompt_tokens=100,
         new_tokens=512,

@@ -66,6 +66,22 @@ def move_eagerly():
     rank_share.RankShare.receive = receive_and_tell
 
 
+def move_in_lockstep():
+    """The ranks also wait for scores and for each other at every token, so a busy machine changes nothing."""
+    from grpo.rollout.sampling_loop import SamplingLoop
+
+    report = SamplingLoop._report
+
+    def report_and_wait(loop, is_idle):
+        loop.share.scoring.wait(loop.should_stop)
+        report(loop, is_idle)
+        loop.exchange.under_way.result()
+
+    move_eagerly()
+    SamplingLoop._report = report_and_wait
+    SamplingLoop._is_report_due = lambda loop, _is_idle: not loop._has_ended
+
+
 def moves_in(run):
     return sum(log.read_text().count("A request has moved with its tokens") for log in run.glob("logs/rank_*.log"))
 

@@ -88,8 +88,7 @@ class GenerationConfig:
 class EngineConfig:
     tp: int
     max_tokens: int  # of a prompt and its completion, in training or in evaluation
-    offload: bool  # the cache and the micro-batch are each sized as if the other side left the device
-    keeps_what_fits: bool  # on the device, all the same
+    offload: Literal["all", "what_does_not_fit", "none"]  # of the engine and the trainer, between their turns
     balances: bool
     fp8: bool
     records_routes: bool

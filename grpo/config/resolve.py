@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from grpo.config.absolute_paths import with_absolute_paths
 from grpo.config.loss_presets import EPISODE_ARGUMENTS, LossPreset, preset_with_flags
@@ -192,12 +192,10 @@ def _check_context(task: TaskConfig, model: Architecture) -> None:
 
 def _engine_config(settings: Settings, generation: GenerationConfig, device: str) -> EngineConfig:
     longest = max(generation.training.max_total_tokens, generation.evaluation.max_total_tokens)
-    offload = settings.libraries.offload
     return EngineConfig(
         tp=settings.layout.rollout_tp or default_rollout_tp(settings.layout.tp, device),
         max_tokens=longest,
-        offload=device == "cuda" if offload is None else offload,
-        keeps_what_fits=device == "cuda" and offload is None,
+        offload=_offload(settings.libraries.offload, device),
         balances=settings.libraries.balance_rollouts,
         fp8=settings.libraries.rollout_fp8,
         records_routes=settings.model.router_replay,
@@ -205,6 +203,12 @@ def _engine_config(settings: Settings, generation: GenerationConfig, device: str
         stop=settings.sampling.stop,
         vllm_args=settings.libraries.vllm_args,
     )
+
+
+def _offload(flag: bool | None, device: str) -> Literal["all", "what_does_not_fit", "none"]:
+    if flag is None and device == "cuda":
+        return "what_does_not_fit"
+    return "all" if flag else "none"
 
 
 def _frozen_models(objective: ObjectiveSettings, loss_arguments: frozenset[str]) -> dict[str, str]:

@@ -316,7 +316,8 @@ class LibrarySettings(Section):
     balance_rollouts: bool = True
     """Replicas take prompts as they have room, and hand long requests to idle ones. The samples are the same."""
     offload: bool | None = None
-    """Keep the trainer's state on the host while the engine generates. Default: on a GPU, only what does not fit."""
+    """Move every part off the device between its phases. With --no-offload, the trainer and the engine stay on it, with
+    a smaller cache and micro-batch if need be. Default: on a GPU, offload only what does not fit."""
     rollout_fp8: bool = False
     """Sample from an FP8 copy of the policy. GPUs only."""
     vllm_args: dict[str, Any] = {}

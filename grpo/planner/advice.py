@@ -2,7 +2,9 @@
 
 from grpo.config.schema import flag
 from grpo.planner.estimate import Planner
+from grpo.planner.offloading import FROZEN_MODELS
 from grpo.planner.plan import Plan
+from grpo.types import DevicePart
 from megatron_bridge.spec.memory import GIB
 
 NAMES = {
@@ -19,7 +21,6 @@ NAMES = {
     "frozen_weights": "teacher or KL reference",
     "reserve": "reserve",
 }
-TAKING_TURNS = ("parameters", "optimizer", "gradients", "engine")
 _STATE = "use more nodes, raise --tp, --pp or --ep, or train adapters with --lora-rank"
 _ACTIVATIONS = "lower --micro-batch-tokens or --max-new-tokens, or use --recompute full, or raise --cp or --tp"
 _ENGINE = "raise --rollout-tp, or use --rollout-fp8"
@@ -103,7 +104,8 @@ def out_of_memory(phase: str, plan: Plan) -> str:
         fix = f"Raise --rollout-tp, or shrink the engine's cache with {smaller_cache}."
     else:
         fix = f"See that no other process uses the device; then {_STATE}."
-    if plan.hardware.cuda and "generate" in plan.phases and not set(TAKING_TURNS) <= plan.offloaded.keys():
+    keeps_a_part = any(part not in plan.offloaded for part in DevicePart if part not in FROZEN_MODELS)
+    if plan.hardware.cuda and "generate" in plan.phases and keeps_a_part:
         fix = f"Use --offload, which leaves the whole device to one side at a time. If that is not enough: {fix}"
     expected = f" The plan for it was {gib(sum(plan.phases[planned].values()))}." if planned in plan.phases else ""
     return f"Out of memory in the {name} phase.{expected} {fix} Checkpoints are untouched."

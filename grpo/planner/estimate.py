@@ -8,10 +8,11 @@ from grpo.config.parts import Config
 from grpo.config.resolve import resolve
 from grpo.planner.engine_memory import EngineMemory, engine_memory
 from grpo.planner.hardware import PROCESS_BYTES, Hardware
-from grpo.planner.offloading import Phases, keep_what_fits, movable_parts
+from grpo.planner.offloading import Phases, keep_what_fits
 from grpo.planner.plan import Choice, PartSizes, Plan
 from grpo.planner.state import StateBytes
 from grpo.planner.trainer_memory import TrainerMemory, fullest_batch
+from grpo.types import DevicePart
 from megatron_bridge.spec.architecture import Architecture
 from megatron_bridge.spec.dispatch import DEEP_EP_BUFFER_BYTES, uses_deep_ep
 from megatron_bridge.spec.kernels import TRANSPORT_BUCKET_BYTES
@@ -22,7 +23,7 @@ from megatron_bridge.spec.memory import FLOAT32_BYTES, BatchShape, only_if
 ENOUGH_CPU_TOKENS = 512  # more in a micro-batch gain a CPU little speed, unless they keep a group with its prompt
 LEAST_TOKENS = 256
 FILL = 0.9  # of the room, at most, for sizes that are free to choose: the plan's estimates may be a little low
-EXACT_FILL = 0.95  # of the device, at most, with parts of known size: the head's tiles, and what is not offloaded
+TOTAL_FILL = 0.95  # of the device, at most, with the parts whose sizes are known: the head's tiles, and what is kept
 
 
 class _AroundTraining(NamedTuple):
@@ -30,9 +31,7 @@ class _AroundTraining(NamedTuple):
 
     phases: Phases  # with every part offloaded that can be
     cache_bytes: int
-    trainer: dict[str, float]  # the bytes of its parts that can be offloaded
-    engine: dict[str, float]  # likewise
-    frozen_models: dict[str, float]  # likewise, by role
+    part_bytes: dict[str, float]  # of each of those parts
 
 
 class Planner:
@@ -50,7 +49,8 @@ class Planner:
         self.hardware = hardware
         self.trainer = TrainerMemory(model, config.model, hardware.kernels)
         self.has_engine = config.has_engine
-        self.offloads = self.has_engine and config.engine.offload
+        self.offloads = self.has_engine and config.engine.offload != "none"
+        self.room_to_keep = only_if(config.engine.offload != "all", TOTAL_FILL * hardware.memory)
         self.engine_memory = functools.cache(self._find_engine_memory)
 
     def changed(self, **values: object) -> "Planner":
@@ -69,10 +69,7 @@ class Planner:
             if leaves_room:
                 break
         batch = self._batch(tokens, layout)
-        phases = around.phases | passes
-        parts = movable_parts(phases, around.trainer, around.engine, around.frozen_models)
-        room = only_if(self.config.engine.keeps_what_fits, EXACT_FILL * self.hardware.memory)
-        phases, offloaded = keep_what_fits(phases, parts, room)
+        phases, offloaded = keep_what_fits(around.phases | passes, around.part_bytes, self.room_to_keep)
         return Plan(
             choice=choice,
             hardware=self.hardware,
@@ -91,8 +88,9 @@ class Planner:
         )
 
     def _leaves_room(self, parts: dict[str, float]) -> bool:
-        share = sum(parts.values()) / self.hardware.memory
-        return share <= EXACT_FILL and share - parts.get("logprob_tiles", 0) / self.hardware.memory <= FILL
+        total = sum(parts.values())
+        estimated = total - parts.get("logprob_tiles", 0)
+        return estimated <= FILL * self.hardware.memory and total <= TOTAL_FILL * self.hardware.memory
 
     def cache_bytes(self, tp: int, ranks: int, beside: float = 0, share: float = FILL) -> int:
         """As much as the sequences can fill, or `share` of the room. A CPU's is small, whatever the room."""
@@ -106,7 +104,7 @@ class Planner:
     def peak_at_rest(self, layout: Layout, rollout_tp: int) -> float:
         """A quick lower bound on the plan's peak, without activations. The host counts too, scaled to the device."""
         around = self._around_training(layout, rollout_tp)
-        always_offloaded = {} if self.config.engine.keeps_what_fits else around.trainer | around.frozen_models
+        always_offloaded = {} if self.room_to_keep else around.part_bytes
         host_bytes = sum(self._host(layout, always_offloaded).values())
         host = host_bytes / (self.hardware.host_memory or math.inf) * self.hardware.memory
         return max(host, *(sum(parts.values()) for parts in around.phases.values()))
@@ -205,25 +203,20 @@ class Planner:
         phases["save"] = phases["train"] | {
             "staging": always["staging"] + self._staging(layout.ranks) + largest_exported
         }
-        movable_state = {
-            "parameters": parameters,
-            "gradients": max(state.gradients for state in states),
-            "optimizer": max(state.optimizer for state in states),
-        }
-        return _AroundTraining(
-            phases=phases,
-            cache_bytes=cache,
-            trainer=movable_state if self.offloads else {},
-            engine={"engine_weights": engine.weights, "cache": cache} if self.offloads else {},
-            frozen_models={role: nbytes for role, nbytes in frozen.items() if nbytes and hardware.cuda},
-        )
+        part_bytes = {role: nbytes for role, nbytes in frozen.items() if nbytes and hardware.cuda}
+        if self.offloads:
+            part_bytes[DevicePart.PARAMETERS] = parameters
+            part_bytes[DevicePart.OPTIMIZER] = max(state.optimizer for state in states)
+            part_bytes[DevicePart.ENGINE] = engine.weights + cache
+            part_bytes[DevicePart.GRADIENTS] = max(state.gradients for state in states)
+        return _AroundTraining(phases, cache, part_bytes)
 
     def _host(self, layout: Layout, offloaded: dict[str, float]) -> PartSizes:
         """What a node with GPUs holds in its own memory."""
         if not self.hardware.cuda:
             return {}
         of_rank = {
-            "offloaded": offloaded.get("parameters", 0) + offloaded.get("optimizer", 0),
+            "offloaded": offloaded.get(DevicePart.PARAMETERS, 0) + offloaded.get(DevicePart.OPTIMIZER, 0),
             "snapshot": max(state.saved for state in self.trainer.states(layout)),  # a stop saves in any run
             **{role: offloaded.get(role, 0) for role in self.config.frozen_models},
             "processes": PROCESS_BYTES["cuda"],

@@ -1,56 +1,55 @@
 """Which parts stay on the device in the phases that don't need them.
 
-The cache and the micro-batch are sized first, as if every part left. Whatever still fits then stays.
+The cache and the micro-batch are sized first, as if every part were offloaded. Whatever still fits is then kept,
+in the order of `DevicePart`.
 """
 
 from typing import NamedTuple
 
+from grpo.types import DevicePart
+
 Phases = dict[str, dict[str, float]]  # bytes, by phase and by the names in advice.NAMES
 
-
-class MovablePart(NamedTuple):
-    nbytes: float
-    adds_if_kept: Phases
-
-
-def movable_parts(
-    phases: Phases, trainer: dict[str, float], engine: dict[str, float], frozen_models: dict[str, float]
-) -> dict[str, MovablePart]:
-    """The table of parts, by what it costs to move a byte of them, dearest first.
-
-    `trainer` and `engine` are their parts' bytes, and are empty if the two don't take turns.
-    """
-    parts = {}
-
-    def add_trainer_part(name: str, idle_phases: list[str]) -> None:
-        if trainer:
-            parts[name] = MovablePart(trainer[name], {phase: {name: trainer[name]} for phase in idle_phases})
-
-    add_trainer_part("parameters", ["generate"])  # copied both ways
-    add_trainer_part("optimizer", ["generate", "swap"])  # the way back is hidden behind the backward pass
-    for role, nbytes in frozen_models.items():  # copied one way
-        adds = {phase: {"frozen_weights": nbytes} for phase in phases}
-        if role in phases:  # where it would take the gradients' place
-            adds[role] = {"gradients": phases["train"].get("gradients", 0) - phases[role]["gradients"]}
-        parts[role] = MovablePart(nbytes, adds)
-    if engine:  # this and the gradients are only freed
-        adds = {phase: engine for phase in phases if phase not in ("generate", "swap")}
-        parts["engine"] = MovablePart(sum(engine.values()), adds | {"swap": {"cache": engine["cache"]}})
-    add_trainer_part("gradients", ["generate", "swap"])
-    return parts
+FROZEN_MODELS = (DevicePart.TEACHER, DevicePart.REFERENCE)
+IDLE_PHASES_OF_TRAINER = {
+    DevicePart.PARAMETERS: ["generate"],
+    DevicePart.OPTIMIZER: ["generate", "swap"],
+    DevicePart.GRADIENTS: ["generate", "swap"],
+}
 
 
-def keep_what_fits(phases: Phases, parts: dict[str, MovablePart], room: float) -> tuple[Phases, dict[str, float]]:
-    """Returns the phases with the parts that stay, and the bytes of each part that leaves."""
-    offloaded = {}
-    for name, part in parts.items():
-        fuller = {phase: _added(phases[phase], sizes) for phase, sizes in part.adds_if_kept.items()}
-        if all(sum(sizes.values()) <= room for sizes in fuller.values()):
+class Placement(NamedTuple):
+    phases: Phases  # with the parts that are kept
+    offloaded: dict[str, float]  # the bytes of each other part
+
+
+def keep_what_fits(phases: Phases, part_bytes: dict[str, float], max_bytes: float) -> Placement:
+    """`phases` have every part offloaded. A part is kept unless that would take some phase above `max_bytes`."""
+    offloaded: dict[str, float] = {}
+    for part in DevicePart:
+        if part not in part_bytes:
+            continue
+        additions = _added_by_keeping(part, part_bytes[part], phases)
+        fuller = {phase: _sum(phases[phase], added) for phase, added in additions.items()}
+        if all(sum(sizes.values()) <= max_bytes for sizes in fuller.values()):
             phases = phases | fuller
         else:
-            offloaded[name] = part.nbytes
-    return phases, offloaded
+            offloaded[part] = part_bytes[part]
+    return Placement(phases, offloaded)
 
 
-def _added(sizes: dict[str, float], more: dict[str, float]) -> dict[str, float]:
-    return sizes | {name: sizes.get(name, 0) + nbytes for name, nbytes in more.items()}
+def _added_by_keeping(part: DevicePart, nbytes: float, phases: Phases) -> Phases:
+    if part in FROZEN_MODELS:
+        added = {phase: {"frozen_weights": nbytes} for phase in phases}
+        if part in phases:  # its own pass has its weights anyway, in place of the gradients
+            added[part] = {"gradients": phases["train"].get("gradients", 0) - phases[part]["gradients"]}
+        return added
+    if part is DevicePart.ENGINE:
+        cache = {"cache": phases["generate"]["cache"]}
+        weights = {"engine_weights": phases["generate"]["engine_weights"]}
+        return {phase: cache | weights for phase in phases if phase != "generate"} | {"swap": cache}
+    return {phase: {part: nbytes} for phase in IDLE_PHASES_OF_TRAINER[part]}
+
+
+def _sum(sizes: dict[str, float], added: dict[str, float]) -> dict[str, float]:
+    return sizes | {name: sizes.get(name, 0) + nbytes for name, nbytes in added.items()}

@@ -36,7 +36,7 @@ class Plan:
     rank_parameters: int  # a count
     logprob_bytes: int  # of the log-prob pass, whether or not the peak falls in it
     phases: dict[str, PartSizes]
-    offloaded: PartSizes  # a rank's parts that leave the device between their phases, as offloading.py names them
+    offloaded: PartSizes  # each DevicePart that leaves the device between its phases
     host: PartSizes  # of a node, beside the phases
 
     @property

@@ -8,6 +8,7 @@ from grpo.planner.generation_time import generation_seconds
 from grpo.planner.plan import Plan
 from grpo.planner.training_time import Seconds, TrainingTime
 from grpo.planner.workload import Workload
+from grpo.types import DevicePart
 from megatron_bridge.spec.layout import Layout
 from megatron_bridge.spec.memory import only_if
 
@@ -75,7 +76,8 @@ class StepEstimator:
     def offloading_seconds(self, plan: Plan) -> float:
         """Frozen parameters go to the host only once, and the optimizer's state comes back behind the backward pass."""
         copies_of_parameters = 1 if self.planner.config.model.lora else 2
-        copied = copies_of_parameters * plan.offloaded.get("parameters", 0) + plan.offloaded.get("optimizer", 0)
+        copied = copies_of_parameters * plan.offloaded.get(DevicePart.PARAMETERS, 0)
+        copied += plan.offloaded.get(DevicePart.OPTIMIZER, 0)
         return SLOWDOWN * self.planner.hardware.speed.offloading(copied)
 
     # Lower bounds for the search. They are quick, since they need no memory plan.

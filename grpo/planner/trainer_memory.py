@@ -118,15 +118,13 @@ class TrainerMemory:
         tile = tokens * rows
         input_gradient = batch.targets * hidden
         product = max(tokens, only_if(trains_head, rows)) * hidden
-        if self.kernels.cuda:  # the fused kernel writes a second tile in the model's dtype, and the logits then go
-            in_dtype = self.options.value_bytes / FLOAT32_BYTES
-            padded_weight = rows * hidden * in_dtype
-            working = padded_weight + tile * in_dtype + max(tile, product)
-        else:
-            float32_factors = only_if(self.options.dtype != "float32", (tokens + rows) * hidden)
-            more_tiles = 2 if self.options.entropy_gradient else 1
-            working = tile + max(more_tiles * tile, product + float32_factors)
-        return FLOAT32_BYTES * (input_gradient + working)
+        if self.kernels.cuda:  # the fused kernel writes the tile's gradient in the model's dtype, and frees the logits
+            padded_weight = rows * hidden
+            in_models_dtype = self.options.value_bytes * (padded_weight + tile)
+            return in_models_dtype + FLOAT32_BYTES * (input_gradient + max(tile, product))
+        float32_factors = only_if(self.options.dtype != "float32", (tokens + rows) * hidden)
+        working_tiles = 2 if self.options.entropy_gradient else 1
+        return FLOAT32_BYTES * (input_gradient + tile + max(working_tiles * tile, product + float32_factors))
 
     def stages(self, layout: Layout, recompute: str, batch: BatchShape) -> list[StageMemory]:
         training = self._training_pass(layout, recompute, batch)

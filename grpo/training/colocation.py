@@ -8,6 +8,7 @@ import torch
 
 from grpo.rollout.vllm.engine import Engine
 from grpo.run.monitor.phases import PhaseTimer
+from grpo.types import DevicePart
 from megatron_bridge.spec.memory import GIB
 from megatron_bridge.trainer import Trainer
 from megatron_bridge.weights.offload import Offloader
@@ -44,13 +45,13 @@ class Colocation:
             return
         with self.timer("swap"):
             self.lent_weights.onload()
-            if "gradients" in self.offloaded:
+            if DevicePart.GRADIENTS in self.offloaded:
                 self.gradients.offload()
-            if "optimizer" in self.offloaded:
+            if DevicePart.OPTIMIZER in self.offloaded:
                 self.trainer.optimizer_state.offload()
             self._wake(self.engine, "weights")
             self.engine.update_weights(self.trainer.hf_weights())
-            if "parameters" in self.offloaded:
+            if DevicePart.PARAMETERS in self.offloaded:
                 self.trained_parameters.offload()
                 self.frozen_parameters.offload()
             self._wake(self.engine, "kv_cache")

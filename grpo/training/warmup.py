@@ -1,4 +1,4 @@
-"""A rehearsal of a step, before the first. What would fail after a whole generation fails in the first minute.
+"""A rehearsal of a step, before the first. What would fail after a whole generation fails before step 1.
 
 On a GPU it also compiles the kernels and makes the communicators that the steps will use, so that no step waits for a
 compiler, and none needs memory for NCCL once torch's cache has grown.

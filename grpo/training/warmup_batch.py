@@ -26,7 +26,8 @@ def warmup_batch(models: list[Model], longest_sequence: int) -> Batch:
     if policy.kernels.cuda:
         tokens = min(TUNING_TOKENS, longest_sequence, policy.packer.capacity.rows)
         quarter = max(tokens // 4, SHORTEST_SHARED_SCAN)  # the group then fits even if its prompt is not shared
-        contents = [_group(quarter, quarter, vocab), _group(quarter, quarter, vocab)[:1]]
+        group = _group(quarter, quarter, vocab)
+        contents = [group, group[:1]]  # with a shared prompt, and without
         if policy.packer.shares_prefixes and any(model.source.architecture.recurrent for model in models):
             contents.append(_every_kind_of_scan(vocab))
     else:

@@ -28,7 +28,7 @@ def warm_up_engine(engine: Engine, config: Config) -> None:
 
 
 def _requests(engine: Engine, sampling: SamplingParams) -> Iterator[GenerationRequest]:
-    """Yields the samples of one prompt. Half of those that run end in each step, so the batch has each size in turn."""
+    """Yields the samples of one prompt. Half of those that run end in each step, so the batch halves down to one."""
     samples = 1  # a CPU compiles nothing
     prompt_tokens = CPU_PROMPT_TOKENS
     if engine.cuda:

@@ -64,13 +64,7 @@ def schedule(bundles: list[Bundle], ranks: int, capacity: Capacity, share_prefix
     if rows_of_rank < capacity.rows:  # a group is split where it would leave another rank without work
         segments = _segments(bundles, capacity, rows_of_rank, share_prefixes)
     segments.sort(key=lambda segment: -segment.size_in(capacity))
-    fewest = _lower_bound(segments, ranks, capacity)
-    enough = max(1, math.ceil(len(segments) / ranks))  # one for each segment
-    micro_batches = _first_that_fits(lambda count: _fill(segments, count, capacity), ranks, fewest, enough + 1)
-    fill_split = partial(_fill_by_splitting, segments, capacity=capacity, share_prefixes=share_prefixes)
-    with_splits = _first_that_fits(fill_split, ranks, fewest, len(micro_batches) // ranks)
-    if with_splits and _cost(with_splits, capacity) < _cost(micro_batches, capacity):
-        micro_batches = with_splits
+    micro_batches = _fewest_micro_batches(segments, ranks, capacity, share_prefixes)
 
     # Ranks wait for each other in every round under EP, so each round takes micro-batches of like size.
     micro_batches.sort(key=_rows, reverse=True)
@@ -181,6 +175,20 @@ def _rows_beyond(segment: Segment, prefixes: set[int]) -> int:
     return segment.rows - (prefix_length(known - 1) if known else 0)
 
 
+def _fewest_micro_batches(
+    segments: list[Segment], ranks: int, capacity: Capacity, share_prefixes: bool
+) -> list[MicroBatchPlan]:
+    """Their number is a multiple of `ranks`. Groups stay whole unless splitting them saves time."""
+    fill = partial(_fill, segments, capacity=capacity, share_prefixes=share_prefixes)
+    fewest = _lower_bound(segments, ranks, capacity)
+    enough = max(1, math.ceil(len(segments) / ranks))  # one for each segment
+    whole_groups = _first_that_fits(partial(fill, may_split=False), ranks, fewest, enough + 1)
+    split_groups = _first_that_fits(partial(fill, may_split=True), ranks, fewest, len(whole_groups) // ranks)
+    if split_groups and _cost(split_groups, capacity) < _cost(whole_groups, capacity):
+        return split_groups
+    return whole_groups
+
+
 def _lower_bound(segments: list[Segment], ranks: int, capacity: Capacity) -> int:
     """The micro-batches that a rank would need if all were full."""
     prefixes: set[int] = set()
@@ -200,25 +208,15 @@ def _first_that_fits(
     return filled(per_rank) if per_rank < stop else []
 
 
-def _fill(segments: list[Segment], count: int, capacity: Capacity) -> list[MicroBatchPlan]:
-    """Empty if so many micro-batches are too few."""
-    fillings = [_OpenMicroBatch(capacity) for _ in range(count)]
-    emptiest = [(0.0, index) for index in range(count)]
-    for segment in segments:
-        size_before, index = emptiest[0]
-        fillings[index].add(segment)
-        size = fillings[index].size
-        if size_before and size > capacity.rows:
-            return []
-        heapq.heapreplace(emptiest, (size, index))
-    return [filling.segments for filling in fillings]
-
-
-def _fill_by_splitting(
-    segments: list[Segment], count: int, capacity: Capacity, share_prefixes: bool
+def _fill(
+    segments: list[Segment], count: int, capacity: Capacity, share_prefixes: bool, may_split: bool
 ) -> list[MicroBatchPlan]:
-    """As `_fill`, but a segment that does not fit leaves only enough for an even share, and its rest waits again."""
-    even_share = sum(segment.size_in(capacity) for segment in segments) / count
+    """Puts the largest segment into the emptiest micro-batch, again and again. Returns none if `count` are too few.
+
+    If one does not fit and may be split, its first bundles fill that micro-batch to the mean size, and the rest is
+    queued again.
+    """
+    mean_size = sum(segment.size_in(capacity) for segment in segments) / count
     fillings = [_OpenMicroBatch(capacity) for _ in range(count)]
     emptiest = [(0.0, index) for index in range(count)]
     arrival = itertools.count()
@@ -228,8 +226,10 @@ def _fill_by_splitting(
         size_before, index = emptiest[0]
         filling = fillings[index]
         if size_before and filling.size_with(segment) > capacity.rows:
+            if not may_split:
+                return []
             bundles = segment.bundles
-            row_limit = min(even_share, capacity.rows) - size_before
+            row_limit = min(mean_size, capacity.rows) - size_before
             segment = _segments(bundles, capacity, row_limit, share_prefixes)[0]
             if filling.size_with(segment) > capacity.rows:
                 return []

@@ -32,7 +32,7 @@ def bound_to_numa_node(world: World) -> Iterator[None]:
 
 
 def _cores_near(device: torch.device) -> set[int]:
-    """Empty where the system does not tell."""
+    """Returns the cores of the GPU's NUMA node, or none if they are unknown."""
     if device.type != "cuda":
         return set()
     gpu: Any = torch.cuda.get_device_properties(device)

@@ -17,7 +17,7 @@ USERS_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 @contextlib.contextmanager
 def expandable_segments(enabled: bool) -> Iterator[None]:
-    """For the memory that is allocated meanwhile."""
+    """Turns expandable segments on or off for the allocations that are made inside."""
     torch.cuda.init()
     before = torch.cuda.memory._snapshot()["allocator_settings"]
     # Setting one option resets the others, so they are all given again.
@@ -34,7 +34,7 @@ def expandable_segments(enabled: bool) -> Iterator[None]:
 
 
 def trainers_segments(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    """They are expandable, unless the user has chosen the kind or another allocator."""
+    """Gives the trainer expandable segments, unless the user has chosen the kind of segment or another allocator."""
     users_options = "".join(os.environ.get(name, "") for name in USERS_VARIABLES)
     if device.type != "cuda" or "expandable_segments" in users_options or "backend" in users_options:
         return contextlib.nullcontext()

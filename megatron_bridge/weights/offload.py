@@ -46,7 +46,7 @@ class Offloader:
     def offload(self) -> None:
         if self.is_offloaded:
             return
-        self.onload()  # which ends one that is under way
+        self.onload()  # finishes any prefetch
         if self.host is None or not self.is_constant:
             pairs = self._pairs()
             for on_device, on_host in pairs:

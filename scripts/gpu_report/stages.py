@@ -118,7 +118,7 @@ class Stages:
         return results
 
     def _train(self, name: str, *flags: object, measured_steps: int | None = None) -> Results:
-        """With a GPU's defaults: bfloat16 and CUDA graphs. If that fails, again without the graphs."""
+        """Trains with CUDA graphs, and again without them if that fails."""
         results = self._train_once(name, flags, measured_steps)
         if results["status"].startswith("failed") and not self.engine_flags:
             self.engine_flags = ["--vllm-args", "{enforce_eager: true}"]

@@ -35,7 +35,7 @@ def resume_anywhere(folder):
 def test_two_replicas_move_and_carry_requests(models, tmp_path, record_property):
     source = models("llama", eos_token_id=tuple(range(1, 9)))
     run = tmp_path / "run"
-    settings = dict(partial_rollouts=True, max_staleness=1, max_new_tokens=30, before=carried.move_eagerly)
+    settings = dict(partial_rollouts=True, max_staleness=1, max_new_tokens=30, before=carried.move_in_lockstep)
     loop.run_two_steps(source, run, ranks=2, **settings)
     assert carried.moves_in(run) > 0
     runs.succeeded(runs.start("export", [run, "--step", 1, "--output", tmp_path / "step_1"]))

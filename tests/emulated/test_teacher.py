@@ -26,6 +26,7 @@ def tell_where_the_frozen_models_are():
 def test_a_dense_student_with_a_moe_teacher_and_another_reference(models, tmp_path):
     student, teacher, kl_reference = models("qwen3"), models("qwen3_moe", seed=1), models("mistral")
     settings = dict(teacher=teacher, reference=kl_reference, kl_coef=0.2, tp=2, ep=2, rollout_tp=1, **loop.SETTINGS)
+    settings |= dict(offload=True)  # by default, they have room on the device
     runs.train(2, model=student, output=tmp_path, steps=1, before=tell_where_the_frozen_models_are, **settings)
     model = tiny.load(student)
     records = runs.rollouts(tmp_path, 1)

@@ -2,7 +2,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: builtin:arithmetic
 system_prompt: Answer briefly.
-dtype: float32  # on a GPU too: in bfloat16, twenty steps this small learn far less
+dtype: float32  # on a GPU too, where bfloat16 reached a lower reward with each of two seeds
 steps: 20
 prompts_per_step: 4
 group_size: 8

@@ -22,7 +22,7 @@ class _NoNewBlocks(KVCacheBlocks):
 
 
 class _DecodingRequest(Request):
-    """It holds what vLLM's would look up or compute again for every token."""
+    """A request that caches what vLLM would look up or compute again for every token."""
 
     has_encoder_inputs = False
     use_structured_output = False
@@ -43,6 +43,8 @@ class DecodeScheduler(Scheduler):
         self.has_plain_blocks = not self.vllm_config.speculative_config and all(map(_is_plain, specs))
         self.has_plain_blocks &= all(spec.block_size == self.hash_block_size for spec in specs)
         self.is_async = isinstance(self, AsyncScheduler)
+        self.sampled_logprobs: list[float] = []  # of the latest step
+        self.logprob_index: dict[str, int] = {}  # where each request's begin, by its id
         if self.has_plain_blocks:
             self.no_new_blocks = _NoNewBlocks(self.kv_cache_manager.empty_kv_cache_blocks.blocks)
             self.allocate_in_vllm = self.kv_cache_manager.allocate_slots
@@ -66,8 +68,8 @@ class DecodeScheduler(Scheduler):
     def _allocate_slots(self, request: Request, new_tokens: int, **kwargs: Any) -> Any:
         """A block is allocated for its first token. Without async scheduling, it is cached for its last."""
         if new_tokens == 1 and request.status is RUNNING:
-            place = request.num_computed_tokens % self.hash_block_size
-            if place and (self.is_async or place < self.hash_block_size - 1):
+            offset_in_block = request.num_computed_tokens % self.hash_block_size
+            if offset_in_block > 0 and (self.is_async or offset_in_block < self.hash_block_size - 1):
                 return self.no_new_blocks
         return self.allocate_in_vllm(request, new_tokens, **kwargs)
 
@@ -76,9 +78,9 @@ class DecodeScheduler(Scheduler):
         logprobs = runner_output.logprobs
         if logprobs is not None:
             self.sampled_logprobs = logprobs.logprobs[:, 0].tolist()
-            self.first_logprobs = runner_output.req_id_to_index
+            self.logprob_index = runner_output.req_id_to_index
             if firsts := logprobs.cu_num_generated_tokens:  # requests have sampled several tokens each
-                self.first_logprobs = {key: firsts[index] for key, index in self.first_logprobs.items()}
+                self.logprob_index = {key: firsts[index] for key, index in self.logprob_index.items()}
             runner_output.logprobs = None
         return super().update_from_output(scheduler_output, runner_output)
 
@@ -90,20 +92,21 @@ class DecodeScheduler(Scheduler):
         vLLM calls this only for tokens that it keeps, so never for an aborted request's. `is_stale` says that the
         request was preempted while they were being sampled.
         """
-        first = self.first_logprobs[request.request_id]
+        first = self.logprob_index[request.request_id]
         token = new_ids[0]
         length = len(request._all_token_ids) + 1
         has_ended = False
         if (
             self.has_plain_blocks
-            and length % self.hash_block_size > 1  # at a block's edge, it is hashed and cached
+            and length % self.hash_block_size > 1  # vLLM hashes a block when it is full, and caches it a token later
             and length < request.most_tokens
             and token not in request.end_tokens
             and not is_stale
         ):
             request._all_token_ids.append(token)
             request._output_token_ids.append(token)
-            request.num_output_placeholders -= self.is_async
+            if self.is_async:
+                request.num_output_placeholders -= 1
             request.gathered_logprobs.append(self.sampled_logprobs[first])
         else:
             new_ids, has_ended = super()._update_request_with_output(request, new_ids, is_stale)
@@ -112,7 +115,7 @@ class DecodeScheduler(Scheduler):
         if has_ended or request.gathered_ids is None:
             return new_ids, has_ended
         request.gathered_ids += new_ids
-        return [], False
+        return [], False  # with no ids to report, vLLM makes no output for the request
 
 
 class AsyncDecodeScheduler(DecodeScheduler, AsyncScheduler):

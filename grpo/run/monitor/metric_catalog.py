@@ -130,7 +130,7 @@ CATALOG = (
             "memory/planned_PHASE_gib": "The planned peak of that phase, or of the pass of the `teacher` or the "
             "`reference`, which is measured as a part of `train`.",
             "memory/device_to_engine_gib": "GPU memory in use once the engine has the device.",
-            "memory/device_after_sleep_gib": "GPU memory in use once the engine sleeps.",
+            "memory/device_after_sleep_gib": "GPU memory in use once the engine sleeps, if it is offloaded.",
             "memory/device_to_trainer_gib": "GPU memory in use once the trainer has the device.",
             "swap/own_gib": "What a rank read from its own shard in the [weight sync](gpu.md#the-weight-sync).",
             "swap/shared_gib": "What it read from other ranks of its node.",

@@ -26,7 +26,7 @@ from grpo.config.yaml_files import RECIPES, read_recipe
 from grpo.launch import layout_of
 from grpo.machine import Machine
 from grpo.planner import admit
-from grpo.planner.estimate import EXACT_FILL, Planner
+from grpo.planner.estimate import TOTAL_FILL, Planner
 from grpo.planner.hardware import Hardware
 from grpo.planner.plan import Choice
 from grpo.planner.search import LayoutSearch
@@ -233,7 +233,7 @@ def test_what_stays_on_the_device_takes_nothing_from_the_cache_or_the_micro_batc
         default, emptied = (admitted(recipe, ranks, offload=offload) for offload in (None, True))
         assert (default.cache_bytes, default.micro_batch_tokens) == (emptied.cache_bytes, emptied.micro_batch_tokens)
         assert emptied.offloaded.keys() >= {"parameters", "gradients", "optimizer", "engine"}
-        assert default.peak <= max(emptied.peak, EXACT_FILL * H100.memory)
+        assert default.peak <= max(emptied.peak, TOTAL_FILL * H100.memory)
 
 
 def test_parts_leave_as_the_device_fills_and_those_without_a_copy_go_first():
