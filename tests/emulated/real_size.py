@@ -126,6 +126,7 @@ def leave_out_what_needs_values_or_peers():
         "grpo.planner.hardware.host_memory": lambda: HOST_BYTES,
         "megatron_bridge.model.load_views": lambda *_: None,
         "megatron_bridge.optimizer.load_views": lambda *_: None,
+        "megatron_bridge.lora.merge._with_adapter": lambda weight, *_: weight,  # cuBLAS needs a real driver
         "megatron_bridge.weights.offload.host_buffer": untouched_host_memory,
         "megatron_bridge.weights.staging.share": siblings_buffers,
         "vllm.distributed.parallel_state._node_count": lambda _group: 1,

@@ -50,18 +50,22 @@ SHORT_SAMPLES = dict(prompts_per_step=16, group_size=8, max_prompt_tokens=100, m
 FEW_BYTES = 1 << 14  # the weight sync reads one count for each tensor, of the rows that it left unwritten
 
 
-def test_a_small_model_copies_nothing_to_the_host(tmp_path):
+def test_a_small_model_copies_nothing_to_the_host(tmp_path, record_property):
     started = start("qwen3-0.6b", tmp_path, **SHORT_SAMPLES)
+    record_property("copied", started.copied_to_host)
     assert started.plan.offloaded == {} and max(started.copied_to_host) < FEW_BYTES
 
 
-def test_frozen_weights_go_to_the_host_at_most_once(tmp_path):
-    """With --offload. By default they have room, and never go."""
-    started = start("qwen3-0.6b", tmp_path, model="Qwen/Qwen3-8B", lora_rank=32, offload=True, **SHORT_SAMPLES)
+@pytest.mark.parametrize("offload", [None, True])
+def test_frozen_weights_are_not_copied_to_the_host_between_steps(tmp_path, offload, record_property):
+    """By default the whole trainer has room. With --offload, only the adapters and their optimizer go at each step."""
+    started = start("qwen3-0.6b", tmp_path, model="Qwen/Qwen3-8B", lora_rank=32, offload=offload, **SHORT_SAMPLES)
+    record_property("copied", started.copied_to_host)
     (state,) = started.stages
     adapters = (state.gradients - state.stand_ins) / 2  # in bfloat16
+    of_trainer = adapters + state.optimizer if offload else 0
     engine_buffers = 16 << 20  # RoPE's table, which vLLM keeps while it sleeps
-    assert all(0 < copied - adapters - state.optimizer < engine_buffers for copied in started.copied_to_host)
+    assert all(0 < copied - of_trainer < engine_buffers for copied in started.copied_to_host)
 
 
 @pytest.mark.slow  # a timing, which wants an idle machine
