@@ -154,7 +154,7 @@ def test_columns(tmp_path, record, settings, expected):
         ("d.json", "[" * 100_000, "nested more than 64 deep"),
         ("d.jsonl", '{"prompt": "a", "answer": ' + "1" * 5000 + "}", "integer of over 4,000 digits"),
         ("d.json", '[{"prompt": "a", "answer": ' + "1" * 5000 + "}]", "integer of over 4,000 digits"),
-        ("d.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99)[:-9], "damaged or incomplete"),
+        ("d.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99, mtime=0)[:-9], "damaged or incomplete"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -236,7 +236,7 @@ def test_templates(tmp_path, template, expected):
         ("d.tsv", 'prompt\tanswer\n5" nail\t1\nb\t2\n6" nail\t3\n', {}, ['5" nail', "b", '6" nail']),
         ("d.json", '{"version": 1, "tags": [], "data": [{"prompt": "a"}, {"prompt": "b"}]}', {}, ["a", "b"]),
         ("d.jsonl", '{"prompt": "a", "image": "python:3.11"}', {}, ["a"]),
-        ("d.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n'), {}, ["a"]),
+        ("d.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n', mtime=0), {}, ["a"]),
         (
             "d.jsonl",
             '{"prompt": [{"role": "user", "content": [{"type": "text", "text": "Q"}]}], "images": []}',
@@ -296,7 +296,7 @@ def test_which_files_of_a_folder_are_read(tmp_path, names, training, evaluation)
     for name in names.split():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         row = json.dumps({"prompt": name}).encode()
-        save(tmp_path / name, gzip.compress(row) if name.endswith(".gz") else row)
+        save(tmp_path / name, gzip.compress(row, mtime=0) if name.endswith(".gz") else row)
     for for_evaluation, expected in ((False, training), (True, evaluation)):
         if isinstance(expected, UserError):
             with pytest.raises(UserError, match=str(expected)):
