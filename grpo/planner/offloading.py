@@ -4,8 +4,6 @@ The cache and the micro-batch are sized first, as if every part were offloaded. 
 in the order of `DevicePart`.
 """
 
-from typing import NamedTuple
-
 from grpo.types import DevicePart
 
 Phases = dict[str, dict[str, float]]  # bytes, by phase and by the names in advice.NAMES
@@ -18,13 +16,11 @@ IDLE_PHASES_OF_TRAINER = {
 }
 
 
-class Placement(NamedTuple):
-    phases: Phases  # with the parts that are kept
-    offloaded: dict[str, float]  # the bytes of each other part
+def keep_what_fits(phases: Phases, part_bytes: dict[str, float], max_bytes: float) -> tuple[Phases, dict[str, float]]:
+    """Returns the phases with the parts that are kept, and the bytes of each part that is offloaded.
 
-
-def keep_what_fits(phases: Phases, part_bytes: dict[str, float], max_bytes: float) -> Placement:
-    """`phases` have every part offloaded. A part is kept unless that would take some phase above `max_bytes`."""
+    `phases` have every part offloaded. A part is kept unless that would take some phase above `max_bytes`.
+    """
     offloaded: dict[str, float] = {}
     for part in DevicePart:
         if part not in part_bytes:
@@ -35,7 +31,7 @@ def keep_what_fits(phases: Phases, part_bytes: dict[str, float], max_bytes: floa
             phases = phases | fuller
         else:
             offloaded[part] = part_bytes[part]
-    return Placement(phases, offloaded)
+    return phases, offloaded
 
 
 def _added_by_keeping(part: DevicePart, nbytes: float, phases: Phases) -> Phases:
