@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import re
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -64,6 +65,12 @@ def time_tiles(tiles: list[tuple[int, int]], *sizes: int) -> dict[str, float]:
     return seconds
 
 
+def in_a_process[T](function: Callable[..., T], *arguments: object) -> T:
+    """Each measurement has its own peak, and this process never exits while autograd's thread is still at work."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
 def tile(text: str) -> tuple[int, int]:
     tokens, rows = text.split("x")
     return int(tokens), int(rows)
@@ -83,14 +90,13 @@ def main() -> None:
 
     results = {}
     for name in names:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # so that each has its own peak
-            seconds, gib = process.submit(measure, name, *sizes).result()
+        seconds, gib = in_a_process(measure, name, *sizes)
         results[name] = {"seconds": seconds, "added_gib": gib}
         time_ratio = seconds / results[names[0]]["seconds"]
         memory_ratio = gib / results[names[0]]["added_gib"]
         print(f"{name:18} {seconds:7.3f} s ({time_ratio:.2f})  +{gib:.2f} GiB ({memory_ratio:.3f})")
 
-    results["seconds_by_tile"] = time_tiles(args.tiles, *sizes)
+    results["seconds_by_tile"] = in_a_process(time_tiles, args.tiles, *sizes)
     for shape, seconds in results["seconds_by_tile"].items():
         print(f"tile {shape:13} {seconds:7.3f} s")
     if args.json:
