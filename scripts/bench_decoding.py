@@ -124,14 +124,15 @@ def main() -> None:
         ProcessPoolExecutor(1, spawn) as our_process,
     ):
         write_model(Path(folder))
-        print("requests   vLLM's, µs   ours, µs   share")
+        lines = ["requests   vLLM's, µs   ours, µs   share"]
         for requests in args.requests:
             stock = []
             ours = []
             for _ in range(args.repeats):  # in turns, since a machine's speed drifts
                 stock.append(stock_process.submit(microseconds_a_token, Path(folder), False, requests, args).result())
                 ours.append(our_process.submit(microseconds_a_token, Path(folder), True, requests, args).result())
-            print(f"{requests:8} {median(stock):12.1f} {median(ours):10.1f} {median(ours) / median(stock):7.0%}")
+            lines.append(f"{requests:8} {median(stock):12.1f} {median(ours):10.1f} {median(ours) / median(stock):7.0%}")
+    print("\n".join(lines))
 
 
 if __name__ == "__main__":
