@@ -179,14 +179,19 @@ def _fewest_micro_batches(
     segments: list[Segment], ranks: int, capacity: Capacity, share_prefixes: bool
 ) -> list[MicroBatchPlan]:
     """Their number is a multiple of `ranks`. Groups stay whole unless splitting them saves time."""
-    fill = partial(_fill, segments, capacity=capacity, share_prefixes=share_prefixes)
+
+    @cache
+    def filled(per_rank: int, may_split: bool) -> list[MicroBatchPlan]:
+        return _fill(segments, ranks * per_rank, capacity, share_prefixes, may_split)
+
     fewest = _lower_bound(segments, ranks, capacity)
-    enough = max(1, math.ceil(len(segments) / ranks))  # one for each segment
-    whole_groups = _first_that_fits(partial(fill, may_split=False), ranks, fewest, enough + 1)
-    split_groups = _first_that_fits(partial(fill, may_split=True), ranks, fewest, len(whole_groups) // ranks)
-    if split_groups and _cost(split_groups, capacity) < _cost(whole_groups, capacity):
-        return split_groups
-    return whole_groups
+    one_for_each_segment = max(1, math.ceil(len(segments) / ranks))
+    whole_groups = _first_that_fits(partial(filled, may_split=False), fewest, one_for_each_segment)
+    one_fewer = len(whole_groups) // ranks - 1
+    if one_fewer < fewest or not filled(one_fewer, may_split=True):
+        return whole_groups
+    split_groups = _first_that_fits(partial(filled, may_split=True), fewest, one_fewer)
+    return min(whole_groups, split_groups, key=partial(_cost, capacity=capacity))
 
 
 def _lower_bound(segments: list[Segment], ranks: int, capacity: Capacity) -> int:
@@ -199,13 +204,9 @@ def _lower_bound(segments: list[Segment], ranks: int, capacity: Capacity) -> int
     return max(1, math.ceil(distinct_rows / (ranks * capacity.rows)))
 
 
-def _first_that_fits(
-    fill: Callable[[int], list[MicroBatchPlan]], ranks: int, start: int, stop: int
-) -> list[MicroBatchPlan]:
-    """Bisects the micro-batches of a rank, from `start` up to but not including `stop`. Empty if all are too few."""
-    filled = cache(lambda per_rank: fill(ranks * per_rank))
-    per_rank = bisect.bisect_left(range(stop), True, lo=start, key=lambda per_rank: bool(filled(per_rank)))
-    return filled(per_rank) if per_rank < stop else []
+def _first_that_fits(filled: Callable[[int], list[MicroBatchPlan]], fewest: int, enough: int) -> list[MicroBatchPlan]:
+    """Bisects the number of micro-batches that a rank gets."""
+    return filled(bisect.bisect_left(range(enough), True, lo=fewest, key=lambda per_rank: bool(filled(per_rank))))
 
 
 def _fill(
@@ -216,25 +217,22 @@ def _fill(
     If one does not fit and may be split, its first bundles fill that micro-batch to the mean size, and the rest is
     queued again.
     """
-    mean_size = sum(segment.size_in(capacity) for segment in segments) / count
+    mean_size = min(_rows(segments) / count, capacity.rows)
     fillings = [_OpenMicroBatch(capacity) for _ in range(count)]
     emptiest = [(0.0, index) for index in range(count)]
-    arrival = itertools.count()
-    largest = [(-segment.size_in(capacity), next(arrival), segment) for segment in segments]
-    while largest:
-        *_, segment = heapq.heappop(largest)
+    waiting = segments[::-1]  # the largest is last
+    while waiting:
+        segment = waiting.pop()
         size_before, index = emptiest[0]
         filling = fillings[index]
-        if size_before and filling.size_with(segment) > capacity.rows:
-            if not may_split:
-                return []
+        if may_split and size_before and filling.size_with(segment) > capacity.rows:
             bundles = segment.bundles
-            row_limit = min(mean_size, capacity.rows) - size_before
-            segment = _segments(bundles, capacity, row_limit, share_prefixes)[0]
-            if filling.size_with(segment) > capacity.rows:
-                return []
+            segment = _segments(bundles, capacity, mean_size - size_before, share_prefixes)[0]
             for rest in _segments(bundles[len(segment.bundles) :], capacity, capacity.rows, share_prefixes):
-                heapq.heappush(largest, (-rest.size_in(capacity), next(arrival), rest))
+                bisect.insort(waiting, rest, key=lambda other: other.size_in(capacity))
         filling.add(segment)
-        heapq.heapreplace(emptiest, (filling.size, index))
+        size = filling.size
+        if size_before and size > capacity.rows:
+            return []
+        heapq.heapreplace(emptiest, (size, index))
     return [filling.segments for filling in fillings]
