@@ -126,6 +126,7 @@ class Rollout:
     routed_experts: TokenArray | None = None  # [completion tokens - 1, expert layers, top k]: the last is never routed
     sampled_vocab: int | None = None  # only ids below this could be sampled; None for all of the model's
     kept_tokens: KeptTokens | None = None  # with --match-sampling, for each completion token
+    has_uncut_logprobs: bool = False  # top-k or top-p cut the sampler's softmax, and its log-probs are from before that
 
     finish_reason: str = "stop"
     reward: float | None  # None if scoring failed; the episode is then not trained on
@@ -273,6 +274,7 @@ class TrainState:
     skipped: int = 0  # updates whose gradient was not finite
     skipped_in_a_row: int = 0
     eval_reward: float | None = None  # if this step was evaluated; with --sft, minus the held-out loss
+    lowest_eval_reward: float = 0.0  # of any episode in those evaluations, or 0; a failed one counts as this
     comparable_since: int = 0  # the first step since which the rewards and the evaluation have been as they are now
     sampling: SamplingState = SamplingState()
 

@@ -16,6 +16,7 @@ TOP_K = dict(top_k=20)
 TOP_P = dict(top_k=64, top_p=0.9)
 GREEDY_EVALUATION = dict(eval_every=2, eval_rows=2, eval_temperature=0)
 SAMPLED_VOCAB = 90
+SHARPER = 1.5
 
 
 def check_kept_ids(model, records, top_k, top_p=1.0, temperature=1.0):
@@ -57,9 +58,46 @@ def check_greedy_evaluation(run, step):
 
 def check_same_samples(run, without_flag):
     """Until the first update, which differs."""
-    assert runs.lines(run / "eval" / "step_000000.jsonl") == runs.lines(without_flag / "eval" / "step_000000.jsonl")
-    for ours, theirs in zip(runs.rollouts(run, 1), runs.rollouts(without_flag, 1), strict=True):
-        assert ours.pop("kept_ids") and ours == theirs
+    of_the_softmax = dict.fromkeys(("logprobs", "kept_ids", "uncut_logprobs"))
+    for file in ("eval/step_000000.jsonl", "rollouts/step_000001.jsonl"):
+        for ours, theirs in zip(runs.lines(run / file), runs.lines(without_flag / file), strict=True):
+            assert ours | of_the_softmax == theirs | of_the_softmax
+    assert all(record["kept_ids"] for record in runs.rollouts(run, 1))
+
+
+def train_with_a_sharper_engine(folder, settings_by_name):
+    """On a rank. The engine's logits are SHARPER times the trainer's, so the correction has something to correct."""
+    from grpo.rollout.vllm.engine import Engine
+
+    update_weights = Engine.update_weights
+
+    def sharper(engine, tensors):
+        update_weights(engine, ((name, SHARPER * x if name == "model.norm.weight" else x) for name, x in tensors))
+
+    Engine.update_weights = sharper
+    train_each(folder, settings_by_name)
+    Engine.update_weights = update_weights
+
+
+def check_correction(run, source, top_k=tiny.VOCAB, top_p=1.0, temperature=1.0):
+    """Of a run with a sharper engine. Nothing that the engine reported enters the reference."""
+    model = tiny.load(source)
+    records = []
+    for record in runs.rollouts(run, 1):
+        with torch.no_grad():
+            scores = reference.completion_logprobs(model, record, temperature / SHARPER)
+        kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, scores))
+        assert reference.chosen(kept, record).isfinite().all() and not kept.isfinite().all()
+        expected = reference.chosen(scores, record)
+        assert record["uncut_logprobs"] and (expected - torch.tensor(record["logprobs"])).abs().max() < 1e-4
+        records.append(record | dict(logprobs=expected.tolist()))
+    error = loop.gradient_error(run, 1, model, records, temperature)
+    assert error < loop.TOLERANCE
+
+    without_weights = [{key: value for key, value in record.items() if key != "logprobs"} for record in records]
+    assert loop.gradient_error(run, 1, tiny.load(source), without_weights, temperature) > 100 * loop.TOLERANCE
+    assert "mismatch" in [warning["kind"] for warning in runs.lines(run / "warnings.jsonl")]
+    return error
 
 
 def write_endless_model(folder):

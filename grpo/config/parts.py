@@ -18,6 +18,7 @@ class SamplingParams:
     top_p: float
     top_k: int
     records_kept_tokens: bool
+    cuts_logprobs: bool  # the engine's log-probs are from after top-k and top-p, as --match-sampling needs them
     seed: int
 
     @property
@@ -139,7 +140,7 @@ class BatchingConfig:
     keeps_episodes_whole: bool  # in one micro-batch, because the loss sums over an episode's tokens
     replays_routes: bool
     matches_sampling: bool  # the softmax is over a token's kept set, where it has one
-    sampler_truncates: bool  # the importance weight of a token without a kept set would then only be a bias
+    replays_a_cut_sampler: bool  # --rollouts, with a --top-p or --top-k that says how they were sampled
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,6 @@ from grpo.config.parts import (
     GenerationConfig,
     LossConfig,
     RunConfig,
-    SamplingParams,
     ScheduleConfig,
     TaskConfig,
 )
@@ -55,8 +54,8 @@ def resolve(
         evaluation=widest_sampling(data.evaluation),
     )
     preset = preset_with_flags(objective)
-    loss = _loss_config(objective, preset, loss_arguments, _ignores_truncation(settings, sampling))
-    run = _run_config(settings, sampling)
+    loss = _loss_config(objective, preset, loss_arguments)
+    run = _run_config(settings)
     optimization = settings.optimization
     options = model_options(settings, device)
     is_all_in_the_advantage = not (loss.kl_coef or loss.entropy_coef or objective.teacher or loss.surrogate == "users")
@@ -99,7 +98,7 @@ def resolve(
             keeps_episodes_whole=sums_over_episodes or loss.correction_level == "sequence",
             replays_routes=settings.model.router_replay,
             matches_sampling=settings.sampling.match_sampling,
-            sampler_truncates=sampling.truncates,
+            replays_a_cut_sampler=bool(settings.run.rollouts) and sampling.truncates,
         ),
         run=run,
         is_replay=bool(settings.run.rollouts),
@@ -220,14 +219,7 @@ def _frozen_models(objective: ObjectiveSettings, loss_arguments: frozenset[str])
     return models
 
 
-def _ignores_truncation(settings: Settings, sampling: SamplingParams) -> bool:
-    """Whether the trainer's softmax is over the whole vocabulary, while the sampler's is not."""
-    return sampling.truncates and not settings.sampling.match_sampling
-
-
-def _loss_config(
-    objective: ObjectiveSettings, preset: LossPreset, loss_arguments: frozenset[str], ignores_truncation: bool
-) -> LossConfig:
+def _loss_config(objective: ObjectiveSettings, preset: LossPreset, loss_arguments: frozenset[str]) -> LossConfig:
     return LossConfig(
         surrogate=preset.surrogate,
         users_arguments=loss_arguments,
@@ -235,7 +227,7 @@ def _loss_config(
         clip_low=preset.clip_low,
         clip_high=preset.clip_high,
         dual_clip=objective.dual_clip or math.inf,
-        correction="none" if ignores_truncation else objective.correction,  # the weight would only be a bias
+        correction=objective.correction,
         correction_level=objective.correction_level,
         correction_min=objective.correction_min,
         correction_max=objective.correction_max,
@@ -245,7 +237,7 @@ def _loss_config(
     )
 
 
-def _run_config(settings: Settings, sampling: SamplingParams) -> RunConfig:
+def _run_config(settings: Settings) -> RunConfig:
     run = settings.run
     return RunConfig(
         steps=DEFAULT_STEPS if run.steps is None else run.steps,
@@ -256,7 +248,7 @@ def _run_config(settings: Settings, sampling: SamplingParams) -> RunConfig:
         keep_every=run.keep_every,
         keep_rollouts=run.keep_rollouts,
         time_limit_seconds=seconds_of(run.time_limit) if run.time_limit else math.inf,
-        max_mismatch=math.inf if _ignores_truncation(settings, sampling) else run.max_gap,
+        max_mismatch=run.max_gap,
         max_skipped_updates=run.max_skipped_updates,
         profiled_step=run.profile or 0,
         profile_operators=run.profile_operators,

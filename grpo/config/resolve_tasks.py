@@ -64,6 +64,7 @@ def _training_task(name: str, data: str, settings: Settings, model: Architecture
     total_tokens = _total_tokens(settings, model, new_tokens, sampling.max_total_tokens)
     prompt_tokens = settings.data.max_prompt_tokens or 0
     rewards = _with_rewards(settings.rewards, settings.rewards.reward, settings.rewards.reward_weights)
+    matches_sampling = sampling.match_sampling and sampling.top_k > 0
     if settings.data.sft:  # a whole demonstration counts as the prompt
         prompt_tokens = total_tokens
         rewards = _with_rewards(rewards, (), ())
@@ -82,7 +83,8 @@ def _training_task(name: str, data: str, settings: Settings, model: Architecture
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
-            records_kept_tokens=sampling.match_sampling and sampling.top_k > 0,
+            records_kept_tokens=matches_sampling,
+            cuts_logprobs=matches_sampling,
             seed=sampling.seed,
         ),
     )

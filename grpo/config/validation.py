@@ -87,17 +87,11 @@ def _check_objective(config: Config) -> None:
 
 
 def _check_partial_rollouts(config: Config) -> None:
-    if not config.generation.max_staleness or config.loss.correction != "none" or not config.has_engine:
-        return
-    cause = "--top-p or --top-k"
-    fix = "Leave one out, or give --match-sampling."
-    if config.settings.objective.correction == "none":
-        cause = "--correction none"
-        fix = "Leave one out."
-    raise UserError(
-        f"--partial-rollouts needs the importance correction for tokens of older weights, and {cause} turns that off. "
-        + fix
-    )
+    if config.has_engine and config.generation.max_staleness and config.loss.correction == "none":
+        raise UserError(
+            "--partial-rollouts needs the importance correction for tokens of older weights, and --correction none "
+            "turns that off. Leave one out."
+        )
 
 
 def _check_model(config: Config, model: Architecture, layout: Layout) -> None:

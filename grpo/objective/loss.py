@@ -42,8 +42,7 @@ class LossInputs:
     aggregation_weights: Tensor  # 1 / the denominator of --aggregation, which counts the whole update on all ranks
     episodes: Tensor  # a number that tells the token's episode from the others
     engine_logprobs: Tensor
-    has_engine_logprobs: Tensor  # a replayed record may lack them
-    is_correctable: Tensor  # false where the sampler cut its softmax and the trainer does not
+    has_engine_logprobs: Tensor  # a replayed record may lack them, or have them of another softmax than the trainer's
     is_stale: Tensor  # an earlier step's weights sampled it
     old_logprobs: Tensor | None = None  # None in the step's first update, where they are the trainer's
     reference_logprobs: Tensor | None = None
@@ -61,8 +60,7 @@ def policy_loss(
     mismatch = old_logprobs - arguments["engine_logprobs"]
 
     losses, metrics = surrogate(arguments)
-    weights = importance_weights(config, torch.where(inputs.is_correctable, mismatch, 0), inputs.episodes)
-    losses = losses * torch.where(inputs.is_correctable, weights, 1)
+    losses = losses * importance_weights(config, mismatch, inputs.episodes)
     if inputs.teacher_logprobs is not None:
         metrics["teacher_kl"] = old_logprobs - inputs.teacher_logprobs
     if inputs.reference_logprobs is not None:

@@ -71,7 +71,6 @@ def _trial_gradient(function: NamedFunction, config: LossConfig, part: slice) ->
         episodes=episodes.int(),
         engine_logprobs=engine,
         has_engine_logprobs=everywhere,
-        is_correctable=everywhere,
         is_stale=~everywhere,
         old_logprobs=old,
         reference_logprobs=reference,

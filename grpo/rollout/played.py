@@ -112,6 +112,7 @@ def _rollout(episode: LiveEpisode, piece: Piece, number: int) -> Rollout:
         policy_versions=np.array(piece.policy_versions, np.int32),
         routed_experts=piece.routed_experts,
         kept_tokens=piece.kept_tokens,
+        has_uncut_logprobs=episode.players.params.truncates and not episode.players.params.cuts_logprobs,
         sampled_vocab=episode.dialogue.chat_format.tokenizer.vocab,
         finish_reason=piece.finish_reason,
         reward=None,

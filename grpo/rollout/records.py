@@ -7,7 +7,7 @@ import math
 from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
-from pydantic import BaseModel, Field, FiniteFloat, StrictInt, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, StrictBool, StrictInt, ValidationError
 
 from grpo.episodes.protocol import Ending
 from grpo.types import LARGEST_REWARD, EpisodeCounts, KeptTokens, Rollout
@@ -40,6 +40,7 @@ class RolloutRecord(BaseModel):
     kept_ids: list[Integers] | None = Field(
         None, description="have a list for each completion token: empty, or of distinct ids that include the token"
     )
+    uncut_logprobs: StrictBool = Field(False, description="be true or false")
     longest_turn: StrictInt | None = Field(None, ge=0, description="be a number of tokens")
 
 
@@ -68,6 +69,7 @@ def to_record(rollout: Rollout, advantage: float | None = None) -> dict[str, Any
         "reward_info": rollout.reward_info or None,
         "dropped": rollout.dropped or None,
         "sampled_vocab": rollout.sampled_vocab,
+        "uncut_logprobs": rollout.has_uncut_logprobs or None,
         "task": rollout.task or None,
         "data_source": rollout.data_source,
         "row": rollout.row,
@@ -114,6 +116,7 @@ def from_line(line: bytes, model: Architecture) -> tuple[Rollout, bool]:
         routed_experts=_parse_routes(values.get("routed_experts"), tokens - 1, model),
         sampled_vocab=record.sampled_vocab or None,
         kept_tokens=_kept_tokens_of(record, model),
+        has_uncut_logprobs=record.uncut_logprobs,
         finish_reason=texts.get("finish_reason", "stop"),
         reward=record.reward,
         reward_parts={name: score for name, score in scores.items() if _is_finite_number(score)},

@@ -61,6 +61,9 @@ def to_sequence(rollout: Rollout, planned: PlannedRollout, step: int, config: Ba
         engine_logprobs = rollout.engine_logprobs[rollout.loss_mask]
     kept_tokens = rollout.kept_tokens if config.matches_sampling else None
     kept_counts = kept_tokens.counts[rollout.loss_mask] if kept_tokens else np.zeros(loss_tokens, np.int32)
+    has_engine_logprobs = np.full(loss_tokens, rollout.engine_logprobs is not None)
+    if config.replays_a_cut_sampler and not rollout.has_uncut_logprobs:
+        has_engine_logprobs &= kept_counts > 0  # the others' may be from after the cut, which the trainer can't make
     return Sequence(
         token_ids=np.concatenate([rollout.prompt_ids, rollout.completion_ids]),
         loss_mask=np.concatenate([np.zeros(len(rollout.prompt_ids), bool), rollout.loss_mask]),
@@ -72,8 +75,7 @@ def to_sequence(rollout: Rollout, planned: PlannedRollout, step: int, config: Ba
             "aggregation_weights": np.full(loss_tokens, planned.token_weight, np.float32),
             "episodes": np.full(loss_tokens, planned.episode, np.int32),
             "engine_logprobs": engine_logprobs,
-            "has_engine_logprobs": np.full(loss_tokens, rollout.engine_logprobs is not None),
-            "is_correctable": (kept_counts > 0) | (not config.sampler_truncates),
+            "has_engine_logprobs": has_engine_logprobs,
             "is_stale": rollout.stale_mask(step),
         },
     )

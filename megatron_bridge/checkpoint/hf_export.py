@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_bridge.checkpoint.export_folder import finish_export, start_export, write_card
-from megatron_bridge.lora.factors import factors_of
+from megatron_bridge.lora.factors import Lora, factors_of
 from megatron_bridge.lora.merge import merged, write_adapter
 from megatron_bridge.options import ModelOptions
 from megatron_bridge.quantization.rounding import quantized_tensors, write_quantization_config
@@ -24,22 +24,40 @@ FILE_BYTES = 2 << 30  # which bounds the memory that an export takes
 NamedTensors = Iterable[tuple[str, Tensor]]
 
 
+def _exported_dtype(source: Source, name: str, run_dtype: torch.dtype, updated: bool) -> torch.dtype:
+    """A trained tensor keeps the source's dtype, unless it was `updated` in a wider one.
+
+    A float32 run's updates are mostly smaller than bfloat16 can show. A tensor that the source has quantized takes the
+    run's dtype.
+    """
+    if updated and (run_dtype == torch.float32 or name in source.architecture.float32_tensors):
+        return torch.float32
+    stored = source.stored[name]
+    return run_dtype if stored.scales else DTYPES[stored.dtype]
+
+
+def with_adapters_merged(
+    source: Source, lora: Lora, adapters: Mapping[str, Tensor], run_dtype: torch.dtype, updated: bool
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields the source's tensors that have adapters, merged as the weight sync merges them for the engine."""
+    model = source.architecture
+    factors = ((name, tensor.to(run_dtype)) for name, tensor in adapters.items())
+    bases = (
+        (name, read_tensor(source, name, run_dtype).to(_exported_dtype(source, name, run_dtype, updated)))
+        for name in factors_of(model, lora)
+    )
+    return merged(model, lora, itertools.chain(factors, bases))
+
+
 def _completed(
     source: Source, trained: NamedTensors, run_dtype: torch.dtype, updated: bool
 ) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor of the source: the trained ones, then the frozen and carried ones as they were.
-
-    A tensor keeps the source's dtype, unless it was `updated` in a wider one: a float32 run's updates are mostly
-    smaller than bfloat16 can show. One that the source has quantized takes the run's dtype.
-    """
+    """Every tensor of the source: the trained ones, then the frozen and carried ones as they were."""
     model = source.architecture
     rest = dict(source.stored)
     for name, tensor in trained:
-        stored = rest.pop(name)
-        dtype = run_dtype if stored.scales else DTYPES[stored.dtype]
-        if updated and (run_dtype == torch.float32 or name in model.float32_tensors):
-            dtype = torch.float32
-        tensor = tensor.to("cpu", dtype, copy=True)
+        del rest[name]
+        tensor = tensor.to("cpu", _exported_dtype(source, name, run_dtype, updated), copy=True)
         yield name, tensor
         if name == model.embedding and model.tied and HEAD in rest:
             del rest[HEAD]
@@ -100,8 +118,7 @@ def export_model(
     if options.lora:
         adapters = {name: tensor.cpu() for name, tensor in masters}
         write_adapter(partial / "adapter", model, options.lora, adapters, source.name)
-        bases = ((name, read_tensor(source, name).float()) for name in factors_of(model, options.lora))
-        masters = merged(model, options.lora, itertools.chain(adapters.items(), bases))
+        masters = with_adapters_merged(source, options.lora, adapters, dtype, updated)
     tensors = _completed(source, masters, dtype, updated)
     tensors = in_stored_order(model, tensors)
     if options.quantize:

@@ -15,6 +15,7 @@ from megatron_bridge.spec.architecture import Architecture
 from megatron_bridge.spec.layers.activation import has_gate
 from megatron_bridge.spec.layers.experts import Experts
 from megatron_bridge.spec.table import Weight
+from megatron_bridge.weights.stochastic_rounding import StochasticRounder
 
 Factors = Mapping[str, tuple[str, str]]
 
@@ -23,8 +24,12 @@ _RENAMED_ROOTS = {r"^backbone\.": "model.", r"^language_model\.model\.": "model.
 
 
 def merged(model: Architecture, lora: Lora, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """The model's tensors, out of a stream in which each adapter comes before its weight. None is kept past its use."""
+    """The model's tensors, out of a stream in which each adapter comes before its weight. None is kept past its use.
+
+    A merged weight keeps its dtype. It is rounded stochastically, or bfloat16 would lose most of the adapter's effect.
+    """
     factors = factors_of(model, lora)
+    rounder = StochasticRounder()
     uses_left = Counter(a for a, _ in factors.values())
     adapters = {}
     for name, tensor in tensors:
@@ -32,7 +37,7 @@ def merged(model: Architecture, lora: Lora, tensors: Iterable[tuple[str, Tensor]
             adapters[name] = tensor
         elif name in factors:
             a, b = factors[name]
-            yield name, _with_adapter(tensor, adapters[a], adapters.pop(b), lora.scale)
+            yield name, _with_adapter(tensor, adapters[a], adapters.pop(b), lora.scale, rounder, name)
             uses_left[a] -= 1
             if not uses_left[a]:
                 del adapters[a]
@@ -40,12 +45,14 @@ def merged(model: Architecture, lora: Lora, tensors: Iterable[tuple[str, Tensor]
             yield name, tensor
 
 
-def _with_adapter(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+def _with_adapter(weight: Tensor, a: Tensor, b: Tensor, scale: float, rounder: StochasticRounder, name: str) -> Tensor:
     if weight.ndim == 2:
-        return torch.addmm(weight.float(), b.float(), a.float(), alpha=scale).to(weight.dtype)
+        exact = weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        exact.addmm_(b.float(), a.float(), alpha=scale)
+        return rounder.round(exact, weight.dtype, name)
     stack = torch.empty_like(weight)
     for expert in range(len(weight)):  # so that only one at a time is in float32
-        stack[expert] = _with_adapter(weight[expert], a[expert], b[expert], scale)
+        stack[expert] = _with_adapter(weight[expert], a[expert], b[expert], scale, rounder, f"{name} {expert}")
     return stack
 
 

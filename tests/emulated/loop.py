@@ -49,11 +49,11 @@ def routes_of(record):
     return routes.reshape(len(record["completion_ids"]) - 1, 3, 2).astype(np.int64)
 
 
-def gradient_error(run, step, model):
+def gradient_error(run, step, model, records=None, temperature=1.0):
     """The worst tensor's relative error in that step's gradient. `model` has the weights from before the step."""
-    records = runs.rollouts(run, step)
+    records = records or runs.rollouts(run, step)
     routes = [routes_of(record) for record in records] if "routed_experts" in records[0] else None
-    reference.backward(model, records, routes=routes)
+    reference.backward(model, records, temperature, routes)
     expected = reference.gradients(model)
     saved = CheckpointReader(run / "checkpoints" / f"step_{step:06}")
     names = [key.removeprefix("exp_avg.") for key in saved.tensors if key.startswith("exp_avg.")]

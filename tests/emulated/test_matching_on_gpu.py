@@ -28,6 +28,13 @@ def test_the_mismatch_is_gone_and_evaluation_is_greedy(models, tmp_path, record_
     matching.check_greedy_evaluation(tmp_path / "top_k", 2)
 
 
+def test_without_the_flag_the_correction_takes_logprobs_from_before_the_cut(models, tmp_path, record_property):
+    sampling = TOP_P | dict(temperature=1.3)
+    settings = TINY_RUN | sampling | dict(model=models("llama"), steps=1)
+    on_ranks(1, matching.train_with_a_sharper_engine, tmp_path, dict(run=settings))
+    record_property("error", matching.check_correction(tmp_path / "run", models("llama"), **sampling))
+
+
 @pytest.mark.slow
 def test_the_flag_changes_no_sample(models, tmp_path):
     without = TINY_RUN | TOP_K | GREEDY_EVALUATION | dict(model=models("llama"), steps=1)

@@ -1,4 +1,4 @@
-"""With --match-sampling, the trainer's softmax is over the tokens that the sampler kept."""
+"""Top-k and top-p. With --match-sampling, the trainer's softmax is over the tokens that the sampler kept."""
 
 import inspect
 import shutil
@@ -22,6 +22,17 @@ from megatron_bridge.source import Source
 from ranks import on_ranks
 
 MATCH = dict(match_sampling=True)
+CUT_SAMPLERS = dict(only_top_p=dict(top_p=0.9), only_top_k=dict(top_k=20), warm=TOP_P | dict(temperature=1.3))
+
+
+def train_all(folder, by_name, with_a_sharper_engine, model):
+    matching.train_each(folder, by_name)
+    matching.train_with_a_sharper_engine(folder, with_a_sharper_engine)
+    records = runs.rollouts(folder / "only_top_p", 1)
+    replays = {"marked": records, "unmarked": [record | dict(uncut_logprobs=False) for record in records]}
+    for name, replayed in replays.items():
+        file = runs.write_records(folder / f"{name}.jsonl", replayed)
+        matching.train_each(folder, {name: dict(model=model, rollouts=file, steps=1, top_p=0.9)})
 
 
 @pytest.fixture(scope="module")
@@ -34,16 +45,29 @@ def trained(models, tmp_path_factory):
     by_name = dict(top_k=top_k | MATCH, top_k_without=top_k, top_p=top_p | MATCH, top_p_without=top_p)
     by_name |= dict(replay=replay | MATCH, replay_without=replay)
     by_name = {name: settings | dict(model=models("llama")) for name, settings in by_name.items()}
-    on_ranks(1, matching.train_each, folder, by_name)
+    cut = {name: sampling | dict(model=models("llama"), steps=1) for name, sampling in CUT_SAMPLERS.items()}
+    on_ranks(1, train_all, folder, by_name, cut, models("llama"))
     return folder
 
 
+@pytest.mark.parametrize("name", CUT_SAMPLERS)
+def test_the_correction_and_its_warning_work_under_any_sampler(models, trained, name, record_property):
+    record_property("error", matching.check_correction(trained / name, models("llama"), **CUT_SAMPLERS[name]))
+
+
+def test_a_replay_of_a_cut_sampler_corrects_only_with_logprobs_that_are_known_to_be_uncut(models, trained):
+    source = models("llama")
+    records = runs.rollouts(trained / "only_top_p", 1)
+    assert loop.gradient_error(trained / "marked", 1, tiny.load(source), records) < loop.TOLERANCE
+    for record in records:
+        del record["logprobs"]
+    assert loop.gradient_error(trained / "unmarked", 1, tiny.load(source), records) < loop.TOLERANCE
+
+
 @pytest.mark.parametrize(("name", "sampling"), [("top_k", TOP_K), ("top_p", TOP_P)])
-def test_the_mismatch_is_gone_and_the_samples_are_the_same(models, trained, name, sampling, record_property):
+def test_there_is_no_mismatch_and_the_samples_are_the_same(models, trained, name, sampling, record_property):
     record_property("mismatch", matching.check_run(trained / name, models("llama"), **sampling))
-    without = runs.metrics(trained / f"{name}_without", loop.MISMATCH)
-    record_property("without", min(without))
-    assert min(without) > 1.05
+    loop.check_mismatch(trained / f"{name}_without", 1.001)
     matching.check_same_samples(trained / name, trained / f"{name}_without")
 
 

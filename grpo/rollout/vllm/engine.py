@@ -22,6 +22,7 @@ from grpo.rollout.vllm.engine_options import EngineOptions
 from grpo.rollout.vllm.noise import CHUNK_TOKENS, ChunkSeeder
 from grpo.rollout.vllm.startup import never_sample_from, shut_down_vllm, start_vllm
 from grpo.rollout.vllm.stop_strings import replay_text
+from grpo.rollout.vllm.uncut_logprobs import report_uncut_logprobs
 from grpo.types import UNFINISHED, Completion, KeptTokens
 from megatron_bridge.errors import UserError
 from megatron_bridge.long_wait import showing_progress
@@ -29,6 +30,7 @@ from megatron_bridge.packing.sequence import Ids
 from megatron_bridge.parallel.world import World, all_gather_over
 from megatron_bridge.source import Source
 from megatron_bridge.spec.architecture import HEAD
+from megatron_bridge.weights.stochastic_rounding import StochasticRounder
 from megatron_bridge.weights.views import source_weights
 
 HEAP_BYTES = 32 << 20  # malloc reuses smaller blocks; larger ones would cost page faults at every step
@@ -92,7 +94,8 @@ class Engine:
             for number, block in enumerate(source.architecture.blocks)
             if any(layer.expert_count for layer in block)
         ]
-        self.seeder = None if self.llm.llm_engine.vllm_config.use_v2_model_runner else ChunkSeeder(self.runner)
+        is_v2_runner = vllm.vllm_config.use_v2_model_runner
+        self.seeder = None if is_v2_runner else ChunkSeeder(self.runner)
         # A request that goes on from a multiple of this gets the tokens that it would have had anyway.
         self.chunk_tokens = CHUNK_TOKENS if self.seeder else 1
         if vocab is not None:
@@ -101,6 +104,8 @@ class Engine:
             from grpo.rollout.vllm.sampling_masks import report_sampling_masks
 
             report_sampling_masks(self.llm, self.runner)
+        else:
+            report_uncut_logprobs(self.runner.sampler, is_v2_runner)
 
         self._numbers = itertools.count()
         self._queued: _Changes = {}
@@ -241,14 +246,18 @@ class Engine:
         from grpo.rollout.vllm.reload import reload
 
         model = self.source.architecture
+        rounder = StochasticRounder()
 
-        def with_head() -> Iterator[tuple[str, Tensor]]:
+        def as_the_engine_takes_them() -> Iterator[tuple[str, Tensor]]:
             for name, tensor in tensors:
+                if self.options.rounds_weights and tensor.dtype == torch.float32 and tensor.ndim > 1:
+                    copy = tensor.clone(memory_format=torch.contiguous_format)
+                    tensor = rounder.round(copy, getattr(torch, self.options.dtype), name)
                 yield name, tensor
                 if model.tied and name == model.embedding:
                     yield HEAD, tensor  # a layer that is built anew is no longer tied
 
-        reload(self.model, self.llm.llm_engine.vllm_config, with_head())
+        reload(self.model, self.llm.llm_engine.vllm_config, as_the_engine_takes_them())
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept cached prefixes that were computed with the old weights.")
 

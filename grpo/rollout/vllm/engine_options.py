@@ -29,6 +29,7 @@ class EngineOptions:
     max_tokens: int  # of a prompt and its completion
     max_sequences: int  # at once
     cache_bytes: int  # for keys, values and recurrent state
+    rounds_weights: bool = False  # the trainer's dtype is wider than this one, so the weight sync rounds stochastically
     sleeps: bool = False
     fp8: bool = False
     routes: bool = False
@@ -41,9 +42,11 @@ class EngineOptions:
 
 def engine_options(config: Config, model: Architecture, max_sequences: int, cache_bytes: int) -> EngineOptions:
     """For training. The last two are the memory plan's."""
+    dtype = engine_dtype(model, config.model.dtype)
     return EngineOptions(
         tp=config.engine.tp,
-        dtype=engine_dtype(model, config.model.dtype),
+        dtype=dtype,
+        rounds_weights=dtype != config.model.dtype,
         max_tokens=config.engine.max_tokens,
         max_sequences=max_sequences,
         cache_bytes=cache_bytes,

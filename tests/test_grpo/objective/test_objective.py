@@ -77,7 +77,6 @@ def test_token_losses(parts, inputs, expected):
     output = SimpleNamespace(logprobs=values["logprobs"], entropy=values["entropy"])
     packed = dict(advantages=values["advantages"], old_logprobs=values["old"], engine_logprobs=values["sampler"])
     packed |= dict(episodes=T([7] * 3), has_engine_logprobs=T([True] * 3), is_stale=T([False] * 3))
-    packed |= dict(is_correctable=T([True] * 3))
 
     def surrogate(arguments):
         return SURROGATES[config.surrogate](arguments), {}
@@ -115,7 +114,7 @@ def test_schedule():
 
 
 def test_a_truncated_sampler_turns_the_correction_off():
-    assert config_of(top_p=0.9).loss.correction == "none"
+    assert config_of(top_p=0.9).loss.correction == "truncate"
 
 
 LIMIT, ADAM = 40, dict(lr=2e-3, adam_eps=1e-3, weight_decay=0.1)
