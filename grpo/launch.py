@@ -32,6 +32,7 @@ from grpo.rollout.replay import Replay
 from grpo.rollout.vllm.rules import check_engine
 from grpo.run.folder import RunFolder
 from grpo.run.output_file import check_output_file
+from grpo.run.own_settings import with_the_runs_own_settings
 from grpo.run.restart import (
     check_resume_from,
     check_start,
@@ -39,7 +40,6 @@ from grpo.run.restart import (
     checkpoints_to_resume,
     latest_manifest,
     split_history,
-    with_the_runs_own_settings,
 )
 from grpo.types import PythonObjects
 from grpo.workers.loading import digest_of_files
@@ -113,9 +113,9 @@ def identity_of(settings: Settings, source: Source) -> dict[str, Any]:
     }
 
 
-def with_default_model(values: dict[str, Any], machine: Machine) -> dict[str, Any]:
-    """With no model among the given values, the others come from the run in --output, or else from a recipe."""
-    values = with_the_runs_own_settings(values)
+def with_default_model(values: dict[str, Any], machine: Machine, is_a_plan: bool = False) -> dict[str, Any]:
+    """The values that are not given come from the run that is resumed, or else, if no model is given, from a recipe."""
+    values = with_the_runs_own_settings(values, None if is_a_plan else machine.ranks)
     given = Settings.of(values)
     if given.model.model:
         return values
@@ -176,6 +176,18 @@ def check_without_starting(settings: Settings, machine: Machine | None, may_down
             ColumnChoice.of(task.reading)
             code.rewards(task)
     return None
+
+
+def generation_settings(values: dict[str, Any]) -> Settings:
+    """A config file or a recipe may have a whole run's settings. Says which of them are left unused."""
+    defaults = Settings().flat()
+    ignored = [key for key, value in values.items() if key not in GENERATION_KEYS and value != defaults[key]]
+    if of_evaluation := [key for key in ignored if SECTION_OF[key] == "evaluation"]:
+        message = "Ignored: %s. This samples all of --data, training rows too. For held-out prompts, use grpo-eval."
+        log.warning(message, ", ".join(of_evaluation))
+    if of_training := [key for key in ignored if key not in of_evaluation]:
+        log.info("Ignored, since nothing is trained: %s", ", ".join(of_training))
+    return Settings.of({key: value for key, value in values.items() if key in GENERATION_KEYS})
 
 
 def prepare_generation(

@@ -1,6 +1,7 @@
 """What is decided at launch for a GPU: which kernels are used, and which settings are refused."""
 
 import dataclasses
+import re
 
 import pytest
 
@@ -8,7 +9,7 @@ from architectures import CONFIGS
 from grpo.config.resolve import resolve
 from grpo.config.schema import Settings
 from grpo.machine import Machine
-from grpo.rollout.vllm.rules import check_engine
+from grpo.rollout.vllm.rules import UNSUPPORTED, check_engine
 from megatron_bridge.errors import UserError
 from megatron_bridge.families import architecture_of
 from megatron_bridge.families.hf_config import HfConfig
@@ -37,6 +38,32 @@ def test_fp8_rollouts_need_whole_blocks_and_bfloat16():
         check(HYBRID, rollout_fp8=True, rollout_tp=8)
     with pytest.raises(UserError, match="Use --dtype bfloat16"):
         check(MOE, rollout_fp8=True, dtype="float32")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("spec_method", "ngram"),
+        ("enable_expert_parallel", True),
+        ("enable_eplb", True),
+        ("decode_context_parallel_size", 2),
+        ("logits_processors", ["a:B"]),
+        ("override_generation_config", {"top_p": 0.9}),
+        ("cpu_offload_gb", 4),
+        ("kv_offloading_size", 4),
+    ],
+)
+def test_engine_arguments_that_a_run_cannot_work_with_are_refused(name, value):
+    with pytest.raises(UserError, match=f"--vllm-args can't set {name}: "):
+        check(MOE, vllm_args={name: value})
+
+
+def test_each_refused_engine_argument_is_one_of_vllms_and_may_be_turned_off():
+    from vllm import EngineArgs
+
+    for pattern in "|".join(UNSUPPORTED.values()).replace("(pipeline|data|prefill_context|", "(").split("|"):
+        assert any(re.fullmatch(pattern, name) for name in EngineArgs.__dataclass_fields__), pattern
+    check(MOE, vllm_args=dict(enable_expert_parallel=False, spec_method=None))
 
 
 def test_routes_are_replayed_at_any_rollout_tp_with_prefix_caching():

@@ -6,9 +6,8 @@ from typing import Any, NoReturn
 from grpo.cli.frame import run_command
 from grpo.cli.owned_process import OwnedProcess
 from grpo.cli.parser import Parser
-from grpo.config.schema import Settings
 from grpo.config.yaml_files import given_values
-from grpo.launch import GENERATION_KEYS, prepare_generation
+from grpo.launch import GENERATION_KEYS, generation_settings, prepare_generation
 from grpo.machine import Machine
 from grpo.types import PythonObjects
 
@@ -23,7 +22,7 @@ def main(argv: list[str] | None = None) -> NoReturn:
 
 
 def _generate(flags: dict[str, Any], process: OwnedProcess) -> None:
-    settings = Settings.of({key: value for key, value in given_values(flags).items() if key in GENERATION_KEYS})
+    settings = generation_settings(given_values(flags))
     file = Path(flags["file"])
     launch = prepare_generation(settings, Machine.here(), PythonObjects(), flags["rows"], file)
     file.parent.mkdir(parents=True, exist_ok=True)

@@ -38,7 +38,7 @@ def _train(flags: dict[str, Any], process: OwnedProcess) -> None:
     if flags["json"]:
         process.console.rich.quiet = True  # nothing but the object goes to standard output
     if flags["plan"]:
-        answer_plan(with_default_model(values, Machine(gpus=1)), flags, process.output.out)
+        answer_plan(with_default_model(values, Machine(gpus=1), is_a_plan=True), flags, process.output.out)
         return
     machine = Machine.here()
     settings = Settings.of(with_default_model(values, machine))

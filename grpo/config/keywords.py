@@ -34,8 +34,7 @@ def values_and_objects(keywords: dict[str, Any], known: Collection[str]) -> tupl
         values["data"] = labels.of_data("data", keywords["data"], name="")
     if keywords.get("eval_data") is not None:
         values["eval_data"] = labels.of_data("eval_data", keywords["eval_data"], name="held_out")
-    given = {key: value for key, value in given_values(values).items() if key in known}
-    return given, PythonObjects(data=labels.data, **labels.code)
+    return given_values(values), PythonObjects(data=labels.data, **labels.code)
 
 
 class _Labeller:

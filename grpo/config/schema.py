@@ -18,6 +18,7 @@ from pydantic import (
     ValidationError,
 )
 
+from grpo.config.secrets import as_recorded
 from megatron_bridge.errors import UserError, shown
 
 DEFAULT_FORMAT_PATTERN = r"(<think>)?.+</think>.+"
@@ -164,10 +165,9 @@ class SamplingSettings(Section):
     temperature: NonNegativeFloat = 1.0
     """The sampling temperature. The trainer takes its log-probs at the same one."""
     top_p: Share = 1.0
-    """Nucleus sampling. Below 1 it turns the importance correction off, unless --match-sampling is given."""
+    """Nucleus sampling: sample from the fewest likeliest tokens that have this much of the probability."""
     top_k: NonNegativeInt = 0
-    """Sample from only so many of the likeliest tokens; 0 for all. Above 0 it turns the importance correction off,
-    unless --match-sampling is given."""
+    """Sample from only so many of the likeliest tokens; 0 for all."""
     match_sampling: bool = False
     """The trainer renormalizes over the tokens that --top-k and --top-p kept, as the sampler did. Needs --top-k."""
     stop: Strings = ()
@@ -398,7 +398,7 @@ class Settings(Section):
             raise UserError(f"{flag(str(first['loc'][1]))} {problem}, not {shown(first['input'])}.") from error
 
     def flat(self) -> dict[str, Any]:
-        """As config.yaml has them."""
+        """Returns each setting by its key, as a plain value."""
         values = {}
         for section in self.model_dump(mode="json").values():
             values.update(section)
@@ -406,6 +406,10 @@ class Settings(Section):
             if isinstance(value, list) and len(value) == 1:
                 values[key] = value[0]
         return values
+
+    def recorded(self) -> dict[str, Any]:
+        """Returns them as config.yaml and checkpoints have them, with no secrets."""
+        return as_recorded(self.flat())
 
     def changed(self, **values: Any) -> "Settings":
         return Settings.of(self.flat() | values)

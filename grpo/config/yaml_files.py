@@ -1,5 +1,6 @@
 """Config files and shipped recipes. Flags win over the file, and the file over the recipe."""
 
+import logging
 import re
 from importlib import resources
 from pathlib import Path
@@ -7,8 +8,11 @@ from typing import Any
 
 import yaml
 
-from grpo.config.schema import SECTION_OF
+from grpo.config.schema import SECTION_OF, flag
+from grpo.config.secrets import masked_arguments
 from megatron_bridge.errors import UserError, did_you_mean, shown
+
+log = logging.getLogger(__name__)
 
 RECIPES = {
     file.name.removesuffix(".yaml"): file
@@ -18,6 +22,7 @@ RECIPES = {
 LARGEST_FILE = 1 << 20  # bytes
 MOST_VALUES = 100_000  # with aliases spelt out
 DEEPEST_NESTING = 32
+SECTIONS_OF_OTHER_TRAINERS = ("actor_rollout_ref", "algorithm", "trainer", "grpo", "policy", "loss_fn", "defaults")
 
 
 class _Loader(yaml.SafeLoader):
@@ -83,18 +88,36 @@ def parse_yaml(text: str | bytes, name: str) -> dict[str, Any]:
 
 def _keys_checked(values: dict[str, Any], name: str) -> dict[str, Any]:
     values = {str(key).replace("-", "_"): value for key, value in values.items()}
+    for key, value in values.items():
+        if key in SECTIONS_OF_OTHER_TRAINERS and isinstance(value, dict | list):
+            raise UserError(
+                f"{name} has a section '{key}', as a config of verl or NeMo RL does. Here, each key is a flag's name: "
+                "docs/migrating.md gives the flag for each of their settings."
+            )
     for key in values:
         if key not in SECTION_OF and key != "recipe":
-            raise UserError(f"Unknown key {shown(key)} in {name}.{did_you_mean(key.lower(), SECTION_OF)} See --help.")
+            raise UserError(
+                f"Unknown key {shown(key)} in {name}.{did_you_mean(key.lower(), SECTION_OF)} "
+                "See --help, or docs/migrating.md for the settings of TRL, verl and NeMo RL."
+            )
     return values
 
 
 def read_config_file(path: str | Path) -> dict[str, Any]:
     try:
         with open(path, "rb") as stream:
-            return _keys_checked(parse_yaml(stream.read(LARGEST_FILE + 1), str(path)), str(path))
+            values = _keys_checked(parse_yaml(stream.read(LARGEST_FILE + 1), str(path)), str(path))
     except OSError as error:
         raise UserError(f"The config file {path} can't be read ({error.strerror}). Check the path.") from error
+    return without_masked_arguments(values, str(path))
+
+
+def without_masked_arguments(values: dict[str, Any], name: str) -> dict[str, Any]:
+    """A run records no secret, so the argument that held one can't be taken from its settings."""
+    for key, argument in masked_arguments(values):
+        log.info("%s has no secrets, so %s is left out unless %s gives it.", name, argument, flag(key))
+        values = values | {key: {other: value for other, value in values[key].items() if other != argument}}
+    return values
 
 
 def read_recipe(name: str) -> dict[str, Any]:

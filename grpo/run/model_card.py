@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from grpo.config.schema import Settings
+from grpo.config.secrets import without_secrets
 from grpo.types import TrainState
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")  # a folder's path is absolute by now
@@ -65,4 +66,6 @@ def _evaluation(metrics: list[dict[str, Any]], step: int) -> str:
 
 def _code_block(values: Mapping[str, Any]) -> str:
     """Indented, so that no text can end it."""
-    return textwrap.indent(yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True), "    ").rstrip()
+    return textwrap.indent(
+        yaml.safe_dump(without_secrets(values), sort_keys=False, allow_unicode=True), "    "
+    ).rstrip()

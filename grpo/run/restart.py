@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from grpo.config.schema import SECTION_OF, Settings, flag
-from grpo.config.yaml_files import overlaid, read_config_file
+from grpo.config.schema import Settings, flag
+from grpo.config.yaml_files import read_config_file
 from grpo.data.held_out import SplitRecord
 from grpo.data.splits import SplitHistory
 from grpo.rollout.replay import by_step
@@ -28,29 +28,7 @@ from megatron_bridge.errors import UserError
 
 log = logging.getLogger(__name__)
 
-RETENTION_KEYS = ("keep_last", "keep_every", "keep_rollouts")
-
 SettingChanges = dict[str, tuple[Any, Any]]  # the old value and the new
-
-
-def with_the_runs_own_settings(values: dict[str, Any]) -> dict[str, Any]:
-    """A command that is plainly not the whole of the run's takes the rest from config.yaml."""
-    given = Settings.of(values)
-    folder = RunFolder(Path(given.run.output or ""))
-    if not (given.run.output and folder.identity.exists() and folder.config.exists()):
-        return values
-    folder.read_identity()
-    stored = read_config_file(folder.config)
-    if not given.model.model:
-        log.info("No --model is given, so the other settings are those of %s", folder.config)
-        return overlaid(stored, values)
-    has_moved = stored.get("model") not in (given.model.model, str(Path(given.model.model).absolute()))
-    default_data = given.flat()["data"]
-    lacks_the_data = "data" not in values and stored.get("data", default_data) != default_data
-    if has_moved or lacks_the_data or values.keys() == {"model", "output"}:
-        log.info("Settings that are not given, but for the layout, are those of %s", folder.config)
-        return overlaid({key: value for key, value in stored.items() if SECTION_OF.get(key) != "layout"}, values)
-    return {key: stored[key] for key in RETENTION_KEYS if key in stored} | values
 
 
 def check_start(folder: RunFolder, identity: Mapping[str, Any], settings: Settings) -> None:
@@ -135,11 +113,11 @@ def latest_manifest(checkpoints: list[Path]) -> Manifest | None:
     return None
 
 
-def split_history(checkpoints: list[Path]) -> SplitHistory:
-    """Of the run that is resumed or branched from. One that starts from step 0 has none."""
-    if not checkpoints:
+def split_history(checkpoints: list[Path], folder: RunFolder | None = None) -> SplitHistory:
+    """Of the run that has these checkpoints, or is in `folder`. One that starts from step 0 has none."""
+    if not (checkpoints or folder):
         return SplitHistory()
-    earlier = RunFolder(checkpoints[0].parent.parent)
+    earlier = folder or RunFolder(checkpoints[0].parent.parent)
     if earlier.split.exists():
         try:
             return SplitHistory(record=SplitRecord.from_json(earlier.split.read_bytes()))

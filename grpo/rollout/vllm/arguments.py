@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,6 +15,8 @@ from grpo.rollout.vllm.engine_options import (
     expands_latents,
     shares_states,
 )
+from megatron_bridge.families.hf_config import HfConfig
+from megatron_bridge.source import Source
 from megatron_bridge.spec.architecture import Architecture
 from megatron_bridge.spec.kernels import HOPPER, cuda_toolkit
 from megatron_bridge.spec.layers.delta_net import DeltaNet
@@ -53,12 +54,15 @@ def engine_arguments(model: Architecture, options: EngineOptions, cuda: bool) ->
     return arguments | dict(options.extra)
 
 
-def config_overrides(config: Mapping[str, Any], cuda: bool) -> dict[str, Any]:
-    """A GPU's engine keeps its logits in float32, as the trainer does. A CPU's would convert the head at every step."""
-    if not cuda:
-        return {}
-    overrides = {"head_dtype": "float32"}
-    if "text_config" in config:  # some families give their language model only this part
+def config_overrides(source: Source, cuda: bool) -> dict[str, Any]:
+    """Returns the changes to config.json that only the engine needs."""
+    overrides: dict[str, Any] = {}
+    if cuda:  # it keeps its logits in float32, as the trainer does. A CPU's would convert the head at every step
+        overrides["head_dtype"] = "float32"
+    context = source.architecture.context
+    if context > HfConfig(source.config).get("max_position_embeddings", context):
+        overrides["max_position_embeddings"] = context  # vLLM expects YaRN's factor in it; Qwen's cards leave that out
+    if overrides and "text_config" in source.config:  # some families give their language model only this part
         return {**overrides, "text_config": overrides}
     return overrides
 

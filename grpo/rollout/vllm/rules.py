@@ -1,7 +1,9 @@
 """The layouts and settings that vLLM can't run, refused at launch. Imports vLLM only to check --vllm-args."""
 
 import math
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from grpo.config.parts import Config
 from grpo.machine import Machine
@@ -13,7 +15,7 @@ from megatron_bridge.spec.layers.base import LayerSpec
 from megatron_bridge.spec.layers.experts import Experts
 from megatron_bridge.spec.layout_rules import tensor_parallel_errors
 
-# Engine arguments that the product depends on, with the flag to use where there is one.
+# Engine arguments that the product depends on, with what to use in their place.
 RESERVED = {
     "model": "--model",
     "dtype": "--dtype",
@@ -25,8 +27,29 @@ RESERVED = {
     "return_sampling_mask": "--match-sampling",
     "enable_sleep_mode": "--offload",
     "seed": "--seed",
-    **dict.fromkeys(("pipeline_parallel_size", "data_parallel_size", "distributed_executor_backend"), ""),
-    **dict.fromkeys(("load_format", "logprobs_mode", "generation_config", "speculative_config"), ""),
+    "override_generation_config": "--temperature, --top-p, --top-k and --max-new-tokens",
+    "revision": "a folder with that revision as --model",
+    "hf_config_path": "--model-overrides",
+}
+# The other engine arguments that a run can't work with, as patterns, by the reason.
+UNSUPPORTED = {
+    "a replica is divided by --rollout-tp alone": (
+        "distributed_executor_backend|(pipeline|data|prefill_context|decode_context)_parallel_.*|nnodes|node_rank"
+        "|enable_expert_parallel|enable_ep_weight_filter|enable_elastic_ep|enable_eplb|eplb_config|enable_dbo|device_ids"
+    ),
+    "drafted tokens are not supported": "speculative_config|spec_method|spec_model|spec_tokens",
+    "the trainer must see the distribution that was sampled": (
+        "logprobs_mode|generation_config|logits_processors|watermark_config|enable_trace_replay|diffusion_config"
+        "|disable_sliding_window"
+    ),
+    "the weight sync writes the model's own weights in place": (
+        "load_format|model_weights|runner|convert|model_impl|model_class_overrides|enable_lora|weight_transfer_config"
+        "|cpu_offload_gb|offload_group_size"
+    ),
+    "a cache outside the engine would keep the keys and values of older weights": (
+        "kv_transfer_config|kv_offloading_size"
+    ),
+    "the run depends on its own": "scheduler_cls|worker_cls",
 }
 FP8_BLOCK = 128  # columns that share a scale
 VOCAB_MULTIPLE = 64  # to which vLLM pads
@@ -53,7 +76,7 @@ def check_engine(config: Config, model: Architecture, machine: Machine) -> None:
         raise UserError(
             f"The engine's layout can't work: {error}. Values of --rollout-tp that work: {working or 'none'}."
         )
-    _check_argument_names(engine.vllm_args)
+    _check_arguments(engine.vllm_args)
     if engine.records_routes and machine.cuda and engine.vllm_args.get("enable_prefix_caching") is False:
         raise UserError("vLLM reports its routes only with prefix caching. Turn it on, or leave out --router-replay.")
     if engine.records_kept_tokens:
@@ -108,11 +131,10 @@ def _fp8_errors(layer: LayerSpec, flag: str, tp: int) -> Iterator[str]:
             )
 
 
-def _check_argument_names(names: Collection[str]) -> None:
-    for name in names:
+def _check_arguments(arguments: Mapping[str, Any]) -> None:
+    for name, value in arguments.items():
         if name in RESERVED:
-            fix = f"use {RESERVED[name]}" if RESERVED[name] else "the run depends on it"
-            raise UserError(f"--vllm-args can't set {name}: {fix}.")
+            raise UserError(f"--vllm-args can't set {name}: use {RESERVED[name]}.")
         from vllm import EngineArgs
 
         known = EngineArgs.__dataclass_fields__
@@ -120,3 +142,7 @@ def _check_argument_names(names: Collection[str]) -> None:
             raise UserError(
                 f"--vllm-args sets {name}, which vLLM's engine does not take.{did_you_mean(str(name), known)}"
             )
+        for reason, pattern in UNSUPPORTED.items():
+            is_off = not value and value == known[name].default
+            if re.fullmatch(pattern, name) and not is_off:
+                raise UserError(f"--vllm-args can't set {name}: {reason}. Leave it out.")

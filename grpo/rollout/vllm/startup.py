@@ -1,6 +1,7 @@
 """Starting and ending vLLM inside this process."""
 
 import importlib
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from grpo.config.secrets import without_secrets
 from grpo.rollout.vllm import patches
 from grpo.rollout.vllm.arguments import config_overrides, engine_arguments
 from grpo.rollout.vllm.engine_options import EngineOptions, expands_latents
@@ -32,6 +34,9 @@ def start_vllm(source: Source, options: EngineOptions, cuda: bool) -> Any:
     for name in set(source.config.get("architectures") or ()) & ModelRegistry.models.keys():
         # Given the class itself, vLLM does not start a second interpreter on every rank to inspect it.
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    if without_secrets(options.extra) != options.extra:  # vLLM logs its arguments
+        for handler in logging.getLogger("vllm").handlers:
+            handler.addFilter(_mask_secrets)
     patch.apply([patches.NO_CHAT_WARM_UP])
     _patch_the_family(source)
     if not cuda:
@@ -50,10 +55,16 @@ def start_vllm(source: Source, options: EngineOptions, cuda: bool) -> Any:
     with _restoring_variables(restored), source.as_folder() as folder:
         os.environ["VLLM_MLA_DISABLE"] = str(int(expands_latents(source.architecture, options.dtype, cuda)))
         arguments = engine_arguments(source.architecture, options, cuda)
-        llm = LLM(str(folder), hf_overrides=config_overrides(source.config, cuda), **arguments)
+        llm = LLM(str(folder), hf_overrides=config_overrides(source, cuda), **arguments)
     # Once collected, vLLM would destroy the default process group, and unmap memory that is already asleep.
     llm.llm_engine.engine_core._finalizer.detach()
     return llm
+
+
+def _mask_secrets(record: logging.LogRecord) -> bool:
+    record.msg = without_secrets(record.getMessage())
+    record.args = None
+    return True
 
 
 def _prepare_for_gpu(options: EngineOptions) -> None:

@@ -42,6 +42,9 @@ def files(models, tmp_path_factory):
     (folder / "narrow").symlink_to(models("qwen2", hidden_size=64))
     (folder / "only_train").mkdir()
     (folder / "only_train" / "train.csv").write_text("prompt,answer\na,1\nb,2\n")
+    (folder / "verl.yaml").write_text("data: {train_files: a.parquet}\nalgorithm: {adv_estimator: grpo}\n")
+    (folder / "nemo.yaml").write_text("defaults: ../base.yaml\ngrpo: {num_prompts_per_step: 32}\n")
+    (folder / "trl.yaml").write_text("model_name_or_path: a/b\n")
     (folder / "typo.yaml").write_text("group_sise: 4\n")
     (folder / "broken.py").write_text("import not_installed\n")
     for name in ("llama", "granitemoe"):
@@ -54,6 +57,9 @@ def files(models, tmp_path_factory):
     [
         ("--group-sise 4", "Unknown flag --group-sise. Did you mean --group-size?"),
         ("--config {}/typo.yaml", "Did you mean group_size?"),
+        ("--config {}/verl.yaml", "as a config of verl or NeMo RL does. Here, each key is a flag's name: docs/migrat"),
+        ("--config {}/nemo.yaml", "has a section 'grpo', as a config of verl or NeMo RL does"),
+        ("--config {}/trl.yaml", "docs/migrating.md for the settings of TRL"),
         ("--recipe demmo", "Did you mean demo?"),
         ("--lr fast", "--lr should be a valid number"),
         ("--recompute some", "--recompute should be 'none', 'selective' or 'full'"),
@@ -77,7 +83,6 @@ def files(models, tmp_path_factory):
         ("--rollouts {}/replay.jsonl", "line 1: 'completion_ids' must list one or more of this model's token ids"),
         ("--max-new-tokens 600", "the model's context of 512"),
         ("--max-prompt-tokens 5", "Raise it"),
-        ("--partial-rollouts --top-p 0.9", "--top-p or --top-k turns that off"),
         ("--partial-rollouts --correction none", "--partial-rollouts needs the importance correction"),
         ("--group-size 1", "--group-size must be 2 or more"),
         ("--router-replay", "for models with experts"),

@@ -433,6 +433,20 @@ def test_rope_override_reaches_trainer_engine_and_export(models, one_long_prompt
     assert reference.chosen(plain, record).tolist() != pytest.approx(record["logprobs"], abs=1e-2)
 
 
+@pytest.mark.parametrize("original", [dict(original_max_position_embeddings=64), {}], ids=["as published", "bare"])
+def test_yarn_in_the_config_file_lengthens_the_context(models, one_long_prompt, tmp_path, original):
+    """Qwen's model cards leave max_position_embeddings as it is."""
+    source = shutil.copytree(models("mistral", max_position_embeddings=64), tmp_path / "model")
+    config = json.loads((source / "config.json").read_text())
+    config["rope_parameters"] |= dict(rope_type="yarn", factor=4.0) | original
+    (source / "config.json").write_text(json.dumps(config))
+    runs.train(model=source, steps=1, lr=0, **one_long_prompt)
+    assert max(runs.metrics(one_long_prompt["output"], MISMATCH)) < 1.001
+    record = runs.rollouts(one_long_prompt["output"], 1)[0]
+    expected = reference.chosen(reference.completion_logprobs(tiny.load(source), record), record)
+    assert len(record["prompt_ids"]) > 64 and expected.tolist() == pytest.approx(record["logprobs"], abs=1e-4)
+
+
 def test_generate(models, tmp_path):
     file = tmp_path / "out.jsonl"
     argv = runs.flags(

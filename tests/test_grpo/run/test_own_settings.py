@@ -1,0 +1,98 @@
+"""What a resume keeps of the run's settings, and what never reaches its files."""
+
+import logging
+import shutil
+
+import pytest
+import yaml
+
+import runs
+from grpo.config.schema import Settings
+from grpo.config.secrets import MASK, without_secrets
+from grpo.config.yaml_files import given_values
+from grpo.launch import generation_settings
+from grpo.run.own_settings import with_the_runs_own_settings
+
+STORED = dict(model="m", data=["a.jsonl", "b.jsonl"], lr=1e-5, reward=["exact", "format"], tp=2, recompute="full")
+STORED |= dict(data_weights=[1, 2], reward_weights=[1, 0.1], data_settings={"b": {"max_new_tokens": 9}}, eval_every=0)
+AGAIN = dict(model="m", data=["a.jsonl", "b.jsonl"])
+
+
+@pytest.fixture
+def resumed(baseline, tmp_path):
+    """resumed(given) are the settings of a command that resumes a run of STORED."""
+
+    def settings(given, ranks=2, stored=STORED):
+        shutil.copy(baseline.folder / "run.json", tmp_path)
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(Settings.of(stored).flat()))
+        return Settings.of(with_the_runs_own_settings(given | dict(output=str(tmp_path)), ranks)).flat()
+
+    return settings
+
+
+@pytest.mark.parametrize(
+    ("given", "ranks", "changes"),
+    [
+        (AGAIN, 2, {}),
+        ({}, 4, {}),
+        (AGAIN | dict(lr=1e-6), 2, dict(lr=1e-6)),
+        (AGAIN, 1, dict(tp=1)),
+        (AGAIN | dict(pp=2), 4, dict(tp=1, pp=2)),
+        (dict(pp=2), 4, dict(pp=2)),
+        (dict(data="a.jsonl"), 2, dict(data="a.jsonl", data_weights=[], data_settings={})),
+        (dict(reward="math"), 2, dict(reward="math", reward_weights=[])),
+        (dict(eval_data="c.jsonl"), 2, dict(eval_data="c.jsonl", eval_every=None)),
+    ],
+)
+def test_a_setting_that_is_not_given_keeps_the_runs_value(resumed, tmp_path, given, ranks, changes):
+    assert resumed(given, ranks) == Settings.of(STORED | changes | dict(output=str(tmp_path))).flat()
+
+
+def test_what_is_given_is_not_overridden_by_where_the_run_got_its_rollouts(resumed):
+    assert resumed(AGAIN, stored=dict(model="m", rollouts="saved"))["rollouts"] is None
+    assert not resumed(dict(reward="math"), stored=dict(model="m", sft=True))["sft"]
+    assert resumed(AGAIN, stored=dict(model="m", sft=True))["sft"]
+
+
+def test_a_branch_keeps_the_settings_of_its_checkpoint(baseline, tmp_path):
+    given = dict(resume_from=str(baseline.folder / "checkpoints" / "step_000002"), output=str(tmp_path / "new"))
+    values = with_the_runs_own_settings(given, ranks=1)
+    assert values["lr"] == runs.SMALL["lr"] and values["reward"] == runs.SMALL["reward"]
+    assert values["output"] == given["output"]
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ({"hf_token": "abc", "max_num_seqs": 8}, {"hf_token": MASK, "max_num_seqs": 8}),
+        (
+            {"a": {"API-Key": "abc", "aws_secret_access_key": "d"}},
+            {"a": {"API-Key": MASK, "aws_secret_access_key": MASK}},
+        ),
+        ("https://me:pw@host/a@b", f"https://{MASK}@host/a@b"),
+        ("http://host/v1?x=1&access_token=abc&y=2", f"http://host/v1?x=1&access_token={MASK}&y=2"),
+        ("401 for url: https://h/?X-Amz-Signature=ab12 then", f"401 for url: https://h/?X-Amz-Signature={MASK} then"),
+        ("{'Authorization': 'Bearer abcdefghijklmnop'}", f"{{'Authorization': 'Bearer {MASK}'}}"),
+        ("{'api_key': 'abc'}", f"{{'api_key': '{MASK}'}}"),
+        (["hf_" + "a" * 34], [MASK]),
+    ],
+)
+def test_secrets_are_masked(value, expected):
+    assert without_secrets(value) == expected
+
+
+def test_what_only_looks_like_a_secret_stays():
+    values = {"eos_token": "</s>", "hf_token": True, "max_new_tokens": 4, "data": "owner/name@train", "sort_key": "a"}
+    values |= {"output": "runs/task-a-very-long-name-of-a-run-1", "url": "https://host/a?page=2"}
+    assert without_secrets(values) == values
+    assert without_secrets(Settings().flat()) == Settings().flat()
+
+
+def test_generate_names_what_it_ignores(baseline, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("grpo"), "propagate", True)
+    caplog.set_level(logging.INFO, "grpo")
+    values = given_values(dict(config=baseline.folder / "config.yaml", eval_data="test.jsonl", eval_samples=4))
+    assert generation_settings(values).sampling.max_new_tokens == runs.SMALL["max_new_tokens"]
+    warning, note = caplog.messages
+    assert "eval_data, eval_every, eval_rows, eval_samples" in warning and "use grpo-eval" in warning
+    assert "lr" in note
