@@ -6,9 +6,9 @@ from grpo.types import LimitReachedError
 from megatron_bridge.errors import UserError
 
 if TYPE_CHECKING:
-    from grpo.api import TrainResult, generate, train
+    from grpo.api import TrainResult, evaluate, generate, train
 
-__all__ = ["LimitReachedError", "TrainResult", "UserError", "generate", "train"]
+__all__ = ["LimitReachedError", "TrainResult", "UserError", "evaluate", "generate", "train"]
 
 
 def __getattr__(name: str) -> Any:

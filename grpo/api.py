@@ -10,7 +10,8 @@ from typing import Any
 
 from grpo.config.keywords import values_and_objects
 from grpo.config.schema import SECTION_OF, Settings
-from grpo.launch import GENERATION_KEYS, prepare_generation, prepare_training, with_default_model
+from grpo.evaluation.launch import EVALUATION_KEYS, prepare_evaluation
+from grpo.launch import GENERATION_KEYS, generation_settings, prepare_generation, prepare_training, with_default_model
 from grpo.machine import Machine
 from grpo.run.json_lines import read_lines
 from grpo.run.monitor.console import Console
@@ -53,11 +54,32 @@ def generate(
     values, objects = values_and_objects(keywords, GENERATION_KEYS)
     file = Path(output) if output else None
     with _as_a_guest() as process:
-        launch = prepare_generation(Settings.of(values), Machine.here(), objects, rows, file)
+        launch = prepare_generation(generation_settings(values), Machine.here(), objects, rows, file)
 
         from grpo.generation import run_generation
 
         return run_generation(launch, process, keeps_records=True)
+
+
+def evaluate(
+    *models: str | os.PathLike[str],
+    step: int | str | list[int | str] | None = None,
+    output: str | os.PathLike[str] | None = None,
+    **keywords: Any,
+) -> list[dict[str, Any]]:
+    """Compare run folders, checkpoints and models as `grpo-eval` does, and return a result for each, on every rank.
+
+    `step` is "best", a number or a list of those. With `output`, the results are also written to that JSON file.
+    """
+    values, objects = values_and_objects(keywords, EVALUATION_KEYS)
+    names = [os.fspath(model) for model in models]
+    steps = [str(each) for each in (step if isinstance(step, list) else [step]) if each is not None]
+    with _as_a_guest():
+        launch = prepare_evaluation(names, steps, values, Machine.here(), objects, Path(output) if output else None)
+
+        from grpo.evaluation.evaluate import run_evaluation
+
+        return run_evaluation(launch)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Where a step's rollouts come from: the engine, or files. Every method is collective."""
 
 import itertools
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -130,13 +129,4 @@ class SamplingGenerator:
         rollouts = self.sampler.sample(self.held_out, self.held_out_players, step=0)
 
         episodes = all_gather_episodes(rollouts, self.world)
-        subsets = defaultdict(list, eval=episodes)
-        for episode in episodes:
-            if episode.task:
-                subsets[f"eval/set/{episode.task}"].append(episode)
-            if source := episode.pieces[0].data_source:
-                subsets[f"eval/source/{source}"].append(episode)
-        metrics: dict[str, float] = {}
-        for prefix, subset in subsets.items():
-            metrics |= evaluation_metrics(subset, self.config.evaluation.group_size, prefix)
-        return rollouts, metrics
+        return rollouts, evaluation_metrics(episodes, self.config.evaluation.group_size, 0.0)

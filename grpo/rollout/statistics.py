@@ -41,11 +41,43 @@ def metrics_by_task(episodes: list[Episode]) -> dict[str, float]:
     return metrics
 
 
-def evaluation_metrics(episodes: list[Episode], group_size: int, prefix: str) -> dict[str, float]:
+def evaluation_metrics(episodes: list[Episode], group_size: int, lowest_reward: float) -> dict[str, float]:
+    """Returns those of all held-out prompts, of each set and of each source.
+
+    `lowest_reward` is the lowest that the run's earlier evaluations have seen.
+    """
+    subsets = defaultdict(list, eval=episodes)
+    for episode in episodes:
+        if episode.task:
+            subsets[f"eval/set/{episode.task}"].append(episode)
+        if source := episode.pieces[0].data_source:
+            subsets[f"eval/source/{source}"].append(episode)
+    failure_reward = reward_of_a_failure(episodes, lowest_reward)
+    metrics = {}
+    for prefix, subset in subsets.items():
+        metrics |= episode_metrics(subset, prefix)
+        scores = held_out_scores(subset, group_size, failure_reward)
+        metrics |= {f"{prefix}/{name}": score for name, score in scores.items()}
+    return metrics
+
+
+def reward_of_a_failure(episodes: list[Episode], lowest_reward: float) -> float:
+    """In an evaluation, a failed episode counts as 0 or as the lowest reward yet seen, so failing never pays."""
+    return min([0.0, lowest_reward, *(episode.reward for episode in episodes if not has_failed(episode))])
+
+
+def has_failed(episode: Episode) -> bool:
+    return episode.reward is None
+
+
+def held_out_scores(episodes: list[Episode], group_size: int, failure_reward: float) -> dict[str, float]:
+    """Returns the reward, the accuracy and each pass@k."""
     pass_rates = pass_at(episodes, group_size)
-    metrics = episode_metrics(episodes, prefix)
-    metrics[f"{prefix}/accuracy"] = pass_rates[1]
-    return metrics | {f"{prefix}/pass@{k}": rate for k, rate in pass_rates.items()}
+    scores = {
+        "reward": fmean(failure_reward if has_failed(episode) else episode.reward for episode in episodes),
+        "accuracy": pass_rates[1],
+    }
+    return scores | {f"pass@{k}": rate for k, rate in pass_rates.items()}
 
 
 def pass_at(episodes: list[Episode], group_size: int) -> dict[int, float]:

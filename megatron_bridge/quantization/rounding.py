@@ -106,27 +106,42 @@ def quantized_tensors(
             continue
         layer, weight = matrices[name]
         scheme = scheme_of(form, weight)
-        if weight.rows[0].stacked is not None:
-            original = read_tensor(source, name).to(dtype)
-            yield from _experts_apart(scheme, layer, weight, tensor.to(dtype), original)
-            continue
+        for module, index, largest in _calibrated(scheme, layer, weight, source, name, dtype):
+            yield from _exported(scheme, module, tensor[index].to(dtype), largest)
+
+
+def rounded_tensors(
+    form: Format, source: Source, tensors: Iterable[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    """Rounds whole tensors in place, to the values that the trainer's parameters would have."""
+    matrices = _matrices(source.architecture)
+    for name, tensor in tensors:
+        if name in matrices:
+            layer, weight = matrices[name]
+            scheme = scheme_of(form, weight)
+            for _, index, largest in _calibrated(scheme, layer, weight, source, name, tensor.dtype):
+                tensor[index] = fake_quantized(scheme, tensor[index], largest.to(tensor.device))
+        yield name, tensor
+
+
+def _calibrated(
+    scheme: Scheme, layer: LayerSpec, weight: Weight, source: Source, name: str, dtype: torch.dtype
+) -> Iterator[tuple[str, Any, Tensor]]:
+    """Yields each matrix in a tensor: the name of its module, its index in the tensor, and its range in the source."""
+    if weight.rows[0].stacked is None:
         # Engines fuse the tensors of one parameter too, so under NVFP4 they need one range.
         sharing = list(weight.tensors) if scheme == "nvfp4" else [name]
         ranges = [weight_range(scheme, read_tensor(source, one).to(dtype)) for one in sharing]
-        yield from _exported(scheme, name.removesuffix(".weight"), tensor.to(dtype), torch.stack(ranges).amax(0))
-
-
-def _experts_apart(
-    scheme: Scheme, layer: LayerSpec, weight: Weight, trained: Tensor, original: Tensor
-) -> Iterator[tuple[str, Tensor]]:
-    """A stack's matrices under names of their own. vLLM loads each expert's scales only so."""
+        yield name.removesuffix(".weight"), ..., torch.stack(ranges).amax(0)
+        return
+    # vLLM loads the scales of stacked experts only under a name for each matrix.
+    original = read_tensor(source, name).to(dtype)
     projections = ("down_proj",) if weight.split == "columns" else ("gate_proj", "up_proj")
-    for expert in range(len(trained)):
+    for expert in range(len(original)):
         for projection, rows in zip(projections, weight.rows, strict=True):
             own = slice(rows.start, rows.start + rows.count)
             calibrated_on = original[expert] if scheme == "nvfp4" else original[expert, own]
-            module = f"{layer.mixer}.experts.{expert}.{projection}"
-            yield from _exported(scheme, module, trained[expert, own], weight_range(scheme, calibrated_on))
+            yield f"{layer.mixer}.experts.{expert}.{projection}", (expert, own), weight_range(scheme, calibrated_on)
 
 
 def _algorithms(form: Format, model: Architecture) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""grpo-eval: comparing checkpoints and models on held-out prompts."""

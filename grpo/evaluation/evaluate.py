@@ -1,0 +1,90 @@
+"""Sampling and scoring the held-out prompts with each model in turn, exactly as a run's own evaluation does."""
+
+import contextlib
+import itertools
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo.evaluation.launch import EvaluationLaunch, ModelLaunch
+from grpo.evaluation.results import Evaluated, compare
+from grpo.evaluation.table import result_lines
+from grpo.machine import Machine
+from grpo.planner.estimate import Planner
+from grpo.planner.hardware import hardware_of
+from grpo.planner.replica import replica_traits
+from grpo.rollout.players import PlayerPools
+from grpo.rollout.sampler import Sampler
+from grpo.rollout.summaries import all_gather_episodes
+from grpo.rollout.vllm.engine import Engine
+from grpo.rollout.vllm.engine_options import engine_options
+from megatron_bridge.atomic import replace_text
+from megatron_bridge.checkpoint.policy_weights import policy_weights
+from megatron_bridge.float32 import forbid_tf32_in_cublas
+from megatron_bridge.long_wait import showing_progress
+from megatron_bridge.parallel.world import World
+from megatron_bridge.weights.views import source_weights
+
+log = logging.getLogger(__name__)
+
+
+def run_evaluation(launch: EvaluationLaunch) -> list[dict[str, Any]]:
+    """Returns the results on every rank."""
+    if launch.machine.cuda and any(model.config.model.dtype == "float32" for model in launch.models):
+        forbid_tf32_in_cublas()
+    world = World.join()
+    evaluated = []
+    for _, sharing_an_engine in itertools.groupby(launch.models, key=_engine_key):
+        evaluated += _evaluate_on_one_engine(list(sharing_an_engine), launch.machine, world)
+
+    results = compare(evaluated, launch.models[0].config.generation.evaluation.group_size, launch.lowest_reward)
+    for line in result_lines(results):
+        log.info("%s", line)
+    if launch.file and world.rank == 0:
+        launch.file.parent.mkdir(parents=True, exist_ok=True)
+        replace_text(launch.file, json.dumps(results, indent=2) + "\n")
+    world.barrier()
+    return results
+
+
+def _engine_key(model: ModelLaunch) -> object:
+    """The checkpoints of one run differ only in their weights."""
+    return model.source.folder, model.source.config, model.config.model.dtype
+
+
+def _evaluate_on_one_engine(models: list[ModelLaunch], machine: Machine, world: World) -> Iterator[Evaluated]:
+    first = models[0]
+    tasks = first.tasks
+    prompts = list(itertools.chain.from_iterable(task.prompts.all_with_a_warning() for task in tasks))
+    planner = Planner(first.config, first.source.architecture, hardware_of(machine))
+    planner = planner.changed(prompts_per_step=len(prompts), group_size=first.config.generation.evaluation.group_size)
+    with contextlib.closing(PlayerPools(len(prompts) / world.size)) as pools:
+        players = pools.players_of(tasks)
+        with _build_engine(first, planner, world) as engine:
+            replica = world.broadcast(replica_traits(planner, world.size, engine.options.cache_bytes))
+            sampler = Sampler(world, engine, replica, list(players.values()), should_stop=lambda: False)
+            for model in models:
+                with showing_progress(f"Loading {model.candidate.name}"):
+                    engine.update_weights(_weights_of(model, world.device))
+                episodes = all_gather_episodes(sampler.sample(prompts, players, step=0), world)
+                yield Evaluated(model.candidate, [(prompt.task, prompt.row_number) for prompt in prompts], episodes)
+
+
+def _build_engine(model: ModelLaunch, planner: Planner, world: World) -> Engine:
+    tp = model.config.engine.tp
+    cache_bytes = min(world.all_gather(planner.cache_bytes(tp, world.size)))
+    sequences = planner.engine_memory(tp, world.size).running_sequences(cache_bytes)
+    options = replace(engine_options(model.config, model.source.architecture, sequences, cache_bytes), routes=False)
+    tokenizer = model.tasks[0].prompts.tokenizer
+    return Engine(model.source, world, options, tokenizer.end_tokens, tokenizer.vocab)
+
+
+def _weights_of(model: ModelLaunch, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    if model.candidate.checkpoint:
+        return policy_weights(model.source, model.candidate.checkpoint, model.config.model, device)
+    return source_weights(model.source, getattr(torch, model.config.model.dtype))

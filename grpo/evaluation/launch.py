@@ -1,0 +1,167 @@
+"""All that grpo-eval checks before it builds an engine, and the prompts that it evaluates on."""
+
+import functools
+import json
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from grpo.config.parts import Config
+from grpo.config.resolve import resolve
+from grpo.config.schema import SECTION_OF, Settings
+from grpo.data.splits import SplitHistory
+from grpo.evaluation.candidates import Candidate, find_candidates
+from grpo.launch import open_source, read_architecture
+from grpo.machine import Machine
+from grpo.mixture import TaskCode, open_mixture, open_rewards_and_data, with_episode_defaults
+from grpo.rollout.task import Task
+from grpo.rollout.vllm.rules import check_engine
+from grpo.run.choosing import open_source_of
+from grpo.run.own_settings import overlaid_on_a_run
+from grpo.run.restart import latest_manifest, split_history
+from grpo.run.stored_state import state_of
+from grpo.types import PythonObjects
+from megatron_bridge.errors import UserError
+from megatron_bridge.source import Source
+
+log = logging.getLogger(__name__)
+
+EVALUATION_SECTIONS = ("data", "episodes", "rewards", "sampling", "evaluation")
+TRAINING_KEYS = {"sft", "data_weights", "prompts_per_step", "group_size", "match_sampling", "eval_every"}
+EVALUATION_KEYS = {key for key, section in SECTION_OF.items() if section in EVALUATION_SECTIONS} - TRAINING_KEYS
+EVALUATION_KEYS |= {"dtype", "rollout_tp", "rollout_fp8", "vllm_args"}
+# A flag for sampling or scoring must not be hidden by the run's own value for evaluation.
+EVALUATION_KEY_OF = {key: f"eval_{key}" for key in ("reward", "temperature", "top_p", "max_new_tokens")}
+# These say what a model's weights are. All else is the same for every model.
+WEIGHT_KEYS = ("model_overrides", "lora_rank", "lora_alpha", "lora_experts", "quantize")
+NO_TRAINING = dict(sft=False, rollouts=None, router_replay=False, match_sampling=False, eval_every=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelLaunch:
+    candidate: Candidate
+    config: Config
+    source: Source
+    tasks: list[Task]  # the held-out prompts, in this model's tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationLaunch:
+    models: list[ModelLaunch]
+    machine: Machine
+    lowest_reward: float  # that the runs' own evaluations have seen
+    file: Path | None
+
+
+def prepare_evaluation(
+    names: list[str],
+    steps: list[str],
+    given: dict[str, Any],
+    machine: Machine,
+    objects: PythonObjects,
+    file: Path | None,
+) -> EvaluationLaunch:
+    """`given` are the settings of the command. The others are those of the first run among `names`."""
+    if file:
+        _check_output_file(file)
+    candidates = find_candidates(names, steps)
+    from_runs = [candidate for candidate in candidates if candidate.settings]
+    code = TaskCode(objects)
+    settings = with_episode_defaults(_shared_settings(given, from_runs, machine), code)
+    history = _history_of(from_runs)
+    if not (settings.evaluation.eval_data or len(history.record.held_out) or history.format_1_settings):
+        whose = f"{from_runs[0].name} has held no prompts out" if from_runs else "No run is named"
+        raise UserError(f"{whose}, so there is nothing to evaluate on. Give --eval-data, with prompts that are new.")
+
+    models: list[ModelLaunch] = []
+    for candidate in candidates:
+        config = _config_of(candidate, settings, machine)
+        source = _source_of(candidate, config.settings)
+        if settings.evaluation.eval_data and not history.began_in_format_1:  # the split says what was trained on
+            config = replace(config, data=replace(config.data, training=()))
+        if models and (source.folder, source.config) == (models[-1].source.folder, models[-1].source.config):
+            tasks = models[-1].tasks
+        else:
+            tasks = open_mixture(config, source, code, open_rewards_and_data(config, code, objects), history).evaluation
+        models.append(ModelLaunch(candidate=candidate, config=config, source=source, tasks=tasks))
+        settings = config.settings  # the lengths that the first model has resolved hold for all
+    return EvaluationLaunch(models=models, machine=machine, lowest_reward=_lowest_reward(from_runs), file=file)
+
+
+def _shared_settings(given: dict[str, Any], from_runs: list[Candidate], machine: Machine) -> Settings:
+    given = {key: value for key, value in given.items() if key in EVALUATION_KEYS}
+    if not from_runs:
+        return Settings.of(given | NO_TRAINING)
+    stored = {key: value for key, value in from_runs[0].settings.items() if SECTION_OF[key] != "layout"}
+    log.info("Settings that are not given are those of %s", from_runs[0].name)
+    for key in given.keys() & EVALUATION_KEY_OF.keys():
+        stored.pop(EVALUATION_KEY_OF[key], None)
+    if "eval_data" in given:
+        stored.pop("eval_rows", None)
+    trained_with = Settings.of(from_runs[0].settings).layout
+    replica_ranks = trained_with.rollout_tp or trained_with.tp
+    if machine.cuda and machine.ranks % replica_ranks == 0:
+        stored["rollout_tp"] = replica_ranks
+    return Settings.of(overlaid_on_a_run(stored, given, ranks=None) | NO_TRAINING)
+
+
+def _config_of(candidate: Candidate, shared: Settings, machine: Machine) -> Config:
+    defaults = Settings().flat()
+    is_a_runs_source = candidate.model == candidate.settings.get("model")  # an export has these in its files
+    own = {
+        key: candidate.settings.get(key, defaults[key]) if is_a_runs_source else defaults[key] for key in WEIGHT_KEYS
+    }
+    settings = shared.changed(model=candidate.model, **own)
+    architecture = read_architecture(settings)
+    config = resolve(settings, architecture, machine.device)
+    check_engine(config, architecture, machine)
+    return config
+
+
+def _source_of(candidate: Candidate, settings: Settings) -> Source:
+    source = open_source(settings)
+    if candidate.checkpoint:
+        return replace(open_source_of(candidate.checkpoint, candidate.model), chat_template=source.chat_template)
+    return source
+
+
+def _checkpoints_of(candidate: Candidate) -> list[Path]:
+    """Returns the latest first."""
+    saved = list(reversed(candidate.run.saved().values())) if candidate.run else []
+    return saved or list(filter(None, [candidate.checkpoint]))
+
+
+def _history_of(from_runs: list[Candidate]) -> SplitHistory:
+    """Returns the first run's held-out prompts, without those that any of the runs may have trained on."""
+    histories = [split_history(_checkpoints_of(candidate), candidate.run) for candidate in from_runs]
+    if not histories:
+        return SplitHistory()
+    for candidate, history in zip(from_runs, histories, strict=True):
+        if not len(history.record.training) and not history.format_1_settings:
+            log.warning("%s has no split.json, so the prompts that it trained on can't be left out.", candidate.name)
+    first = histories[0]
+    trained = functools.reduce(np.union1d, [history.record.training for history in histories])
+    held_out = np.setdiff1d(first.record.held_out, trained)
+    if left_out := len(first.record.held_out) - len(held_out):
+        log.warning("Of the first run's held-out prompts, %d are left out: another run has trained on them.", left_out)
+    return replace(first, record=replace(first.record, held_out=held_out, training=trained))
+
+
+def _lowest_reward(from_runs: list[Candidate]) -> float:
+    manifests = filter(None, (latest_manifest(_checkpoints_of(candidate)) for candidate in from_runs))
+    return min((state_of(manifest.info["progress"]).lowest_eval_reward for manifest in manifests), default=0.0)
+
+
+def _check_output_file(file: Path) -> None:
+    """It may be new, or replace an earlier evaluation."""
+    if not file.exists():
+        return
+    try:
+        is_an_evaluation = "metrics" in json.loads(file.read_bytes())[0]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        is_an_evaluation = file.is_file() and not file.stat().st_size
+    if not is_an_evaluation:
+        raise UserError(f"--output {file} exists, and is not an evaluation. Name a new file.")
