@@ -45,7 +45,7 @@ def final_answer(completion: str) -> FinalAnswer | None:
     text = after_thinking(completion)
     if text is None:
         return None
-    text = re.sub(r"<\|\w+\|>\s*\Z", "", text)  # an end token that was decoded
+    text = re.sub(r"\A\s*<\|begin_of_solution\|>|<\|\w+\|>\s*\Z", "", text)  # or an end token that was decoded
     marks = [*_last_tagged(text), *_last_boxed(text)]
     if not marks:
         marks = list(_gsm8k_marks(text))

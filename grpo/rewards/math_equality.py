@@ -8,12 +8,13 @@ import itertools
 import logging
 import re
 import threading
+from collections import Counter
 from decimal import ROUND_DOWN, ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
 from grpo.rewards.units import Quantity
 
-SIGNIFICANT_DIGITS = 6  # to which a decimal must agree
+SIGNIFICANT_DIGITS = 6  # the fewest to which a decimal may be rounded
 EXACT_DIGITS = 60  # to which exact expressions, such as roots, are evaluated
 DEEPEST_NESTING = 16  # of brackets; the parser's time grows fast with it
 SECONDS = 5  # for one comparison
@@ -23,27 +24,51 @@ _DECIMAL = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,5})?")
 _INTEGER = re.compile(r"[-+]?\d+(?:\.0*)?")
 _SCIENTIFIC = re.compile(r"(?<![\d.])(\d+(?:\.\d*)?)[eE]([-+]?\d+)")
 _OPERATION = re.compile(r"[\w)}!] ?(?:[-+*/\u00d7\u00f7\u00b7]|\\times|\\cdot|\\div)|[\d)] ?\(|\d ?x ?\d")
-# A time, a ratio of three or more, and digits in another base. The parser would divide, or drop the base.
-_MISREAD = re.compile(r"\d{1,2}:[0-5]\d|\d+(?: ?: ?\d+){2,}|[\dA-F]+_\{?\d+\}?")
+# A time, a ratio of three or more, digits in another base, and a range or a score or a telephone number. The parser
+# would divide, drop the base, or subtract.
+_MISREAD = re.compile(
+    r"\d{1,2}:[0-5]\d|\d+(?: ?: ?\d+){2,}|[\dA-F]+_\{?\d+\}?|-?0[xbo][\da-fA-F]+|\d+(?: ?- ?\d+)+|\d+(?:\.\d+){2,}"
+)
+_DATE = re.compile(r"(?<![\d.])(?:\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(?:\d\d){1,2})(?!\d)")
 
 
 def is_equal(truth: Quantity, given: Quantity) -> bool:
-    if truth.unit and given.unit and truth.unit != given.unit:
+    if not (truth.units <= given.units or given.units <= truth.units):
         return False
-    expected = _ungrouped(truth.latex)
-    found = _ungrouped(given.latex)
+    if _is_same_mathematics(truth.latex, given.latex):
+        return True
+    has_letters = bool(truth.with_letters or given.with_letters)  # "2 m" is also 2m
+    return has_letters and _is_same_mathematics(truth.with_letters or truth.latex, given.with_letters or given.latex)
+
+
+def _is_same_mathematics(expected: str, found: str) -> bool:
+    expected = _ungrouped(expected)
+    found = _ungrouped(found)
     if "=" not in expected and "," not in found:
         *before, last = re.split(r"(?<![<>!])=", found)
         if before and not _is_an_equation(before[-1]):
             found = last.strip()  # "x = 36 + 11 = 47"
-    if re.search(r"\d \d", found) and not re.search(r"\d \d+/\d", found):
+    if _MISREAD.fullmatch(expected) or _DATE.search(expected):
+        return _is_same_spelling(expected, found)
+    if not _has_same_repeats(expected, found):
+        return False
+    if re.search(r"\d \d", found):
         return False  # the parser would add them, as a mixed number
     if _INTEGER.fullmatch(re.sub(r"\A\w+ ?= ?", "", expected)) and (_is_left_undone(found) or "=" in found):
         return "=" in expected and _is_same_text(expected, found) and not _is_left_undone(found)
-    if _MISREAD.fullmatch(expected):
-        return _is_same_spelling(expected, found)
     expected, found = _with_capitals_apart(expected, found)
     return any(_is_same_text(*pair) for pair in _readings_of_percent(expected, found))
+
+
+def _has_same_repeats(expected: str, found: str) -> bool:
+    """The parser reads a list as a set, in which 1, 1, 2 is 1, 2, 2."""
+    counts = Counter(member.strip() for member in expected.split(","))
+    if max(counts.values()) == 1 or re.search(r"[(\[&]|\\\{", expected):
+        return True
+    members = [member.strip() for member in found.split(",")]
+    if len(members) != counts.total():
+        return False
+    return all(sum(_is_same_text(one, other) for other in members) == count for one, count in counts.items())
 
 
 def _is_an_equation(left_side: str) -> bool:
@@ -54,8 +79,13 @@ def _is_an_equation(left_side: str) -> bool:
 
 def _is_same_spelling(expected: str, found: str) -> bool:
     """The base may be left out."""
-    expected, found = (re.sub(r"[{} ]", "", text).lstrip("0") for text in (expected, found))
+    expected, found = (_DATE.sub(_plain_date, text) for text in (expected, found))
+    expected, found = (re.sub(r"[{} ]", "", text).lstrip("0").lower() for text in (expected, found))
     return found in (expected, expected.partition("_")[0])
+
+
+def _plain_date(date: re.Match[str]) -> str:
+    return "-".join(part.lstrip("0") for part in re.split("[-/.]", date[0]))
 
 
 def _with_capitals_apart(expected: str, found: str) -> tuple[str, str]:
@@ -100,9 +130,10 @@ def _as_share(latex: str) -> str:
 
 def _is_same_text(expected: str, found: str) -> bool:
     if _DECIMAL.fullmatch(expected) and _DECIMAL.fullmatch(found):
-        if _INTEGER.fullmatch(expected):
-            return Decimal(expected) == Decimal(found)
-        return _agree(Decimal(expected), Decimal(found))
+        one = Decimal(expected)
+        other = Decimal(found)
+        is_round = one == one.to_integral() and _digits(one) < SIGNIFICANT_DIGITS  # as 2 million is
+        return one == other if _INTEGER.fullmatch(expected) or is_round else _agree(one, other)
     if expected.replace(" ", "") == found.replace(" ", ""):
         return True
     if max(itertools.accumulate((sign in "{([") - (sign in "})]") for sign in found), default=0) > DEEPEST_NESTING:
@@ -117,10 +148,23 @@ def _is_same_text(expected: str, found: str) -> bool:
         return False
 
 
-def _agree(one: Decimal, other: Decimal) -> bool:
-    """Whether both are rounded or both are cut off: 0.666667 and 0.666666 each agree with 2/3."""
-    contexts = [Context(SIGNIFICANT_DIGITS, rounding) for rounding in (ROUND_HALF_UP, ROUND_DOWN)]
+def _digits(number: Decimal) -> int:
+    return len(number.as_tuple().digits)
+
+
+def _agree(one: Decimal, other: Decimal, digits: int = 0) -> bool:
+    """Whether they are equal once rounded, or once cut off: 0.666667 and 0.666666 each agree with 2/3.
+
+    Unless `digits` is given, every digit counts that both have written.
+    """
+    digits = digits or max(min(_digits(one), _digits(other)), SIGNIFICANT_DIGITS)
+    contexts = [Context(digits, rounding) for rounding in (ROUND_HALF_UP, ROUND_DOWN)]
     return any(context.plus(one) == context.plus(other) for context in contexts)
+
+
+def _has_a_wrong_digit(one: Decimal, other: Decimal) -> bool:
+    """Whether they begin alike and end differently, as 12345.67 and 12345.71 do."""
+    return _agree(one, other, SIGNIFICANT_DIGITS) and not _agree(one, other)
 
 
 def _parse_and_compare(expected: str, found: str) -> bool:
@@ -168,7 +212,14 @@ def _has_same_parts(expected: Any, found: Any) -> bool:
 def _is_same_expression(expected: Any, found: Any) -> bool:
     import sympy
 
-    has_decimals = expected.has(sympy.Float) or found.has(sympy.Float)
+    decimals = _decimals_in(expected)
+    other_decimals = _decimals_in(found)
+    has_decimals = bool(decimals or other_decimals)
+    if any(
+        _has_a_wrong_digit(*pair) for pair in itertools.product(decimals - other_decimals, other_decimals - decimals)
+    ):
+        return False
+    digits = _digits_to_compare(expected, found)
     expected = _exact(expected)
     found = _exact(found)
     symbols = sorted(expected.free_symbols | found.free_symbols, key=str)
@@ -177,7 +228,7 @@ def _is_same_expression(expected: Any, found: Any) -> bool:
         values = [expression.subs(point).evalf(EXACT_DIGITS) for expression in (expected, found)]
         if not all(value.is_number and value.is_finite for value in values):
             return _verified(expected, found)
-        if not _are_close(values[0], values[1], roughly=has_decimals and not expected.is_Integer):
+        if not _are_close(values[0], values[1], digits):
             return False
     if symbols:
         return has_decimals or _verified(expected, found)
@@ -186,11 +237,30 @@ def _is_same_expression(expected: Any, found: Any) -> bool:
     return has_decimals or not (one.is_Rational and other.is_Rational) or bool(one == other)
 
 
-def _are_close(one: Any, other: Any, roughly: bool) -> bool:
-    if not roughly:
+def _decimals_in(expression: Any) -> set[Decimal]:
+    import sympy
+
+    return {Decimal(str(number)).normalize(Context(EXACT_DIGITS)) for number in expression.atoms(sympy.Float)}
+
+
+def _digits_to_compare(expected: Any, found: Any) -> int | None:
+    """To how many digits two expressions must agree. None if neither is rounded, and so they must be equal."""
+    unshared = _decimals_in(expected) ^ _decimals_in(found)
+    if not unshared or _exact(expected).is_Integer:
+        return None
+    rounded = [side for side in (expected, found) if _decimals_in(side)]
+    if all(_exact(side).doit().is_Rational and len(_decimals_in(side)) == 1 for side in rounded):  # plain decimals
+        if not _decimals_in(found) and found.doit().is_Rational:  # 3/10 has the digits of 0.3
+            unshared |= _decimals_in(found.evalf(EXACT_DIGITS - 10))
+        return max(min(map(_digits, unshared)), SIGNIFICANT_DIGITS)
+    return SIGNIFICANT_DIGITS if max(map(_digits, unshared)) >= SIGNIFICANT_DIGITS else None
+
+
+def _are_close(one: Any, other: Any, digits: int | None) -> bool:
+    if digits is None:
         return bool(abs(one - other) <= abs(one) / 10 ** (EXACT_DIGITS - 10))
     parts = zip(one.as_real_imag(), other.as_real_imag(), strict=True)
-    return all(_agree(Decimal(str(first)), Decimal(str(second))) for first, second in parts)
+    return all(_agree(Decimal(str(first)), Decimal(str(second)), digits) for first, second in parts)
 
 
 def _exact(expression: Any) -> Any:

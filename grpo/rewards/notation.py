@@ -1,6 +1,7 @@
 """The many ways of writing mathematics -> one, which the parser reads rightly."""
 
 import re
+import unicodedata
 from fractions import Fraction
 
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
@@ -10,7 +11,7 @@ TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|mathrm|mbox)\s?\{((?:[^{}]|\{[
 _SIGNS = {
     "\N{MINUS SIGN}": "-",
     "\N{EN DASH}": "-",
-    "\N{VULGAR FRACTION ONE HALF}": "\\frac{1}{2}",
+    "\N{FRACTION SLASH}": "/",
     "\N{IDEOGRAPHIC FULL STOP}": ".",
     "\N{INFINITY}": "\\infty",
     "\N{UNION}": "\\cup",
@@ -21,12 +22,15 @@ _SIGNS = {
     "\N{DEGREE SIGN}": "^\\circ",
 }
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_MIXED_NUMBER = re.compile(r"(?<![\w.^/])(\d{1,20})(?: |\\[,; ]|~){1,2}(\d{1,20})/(\d{1,20})(?![\d/^]|\.\d)")
 
 
 def with_latex_signs(text: str) -> str:
     """This much is safe in prose too."""
     text = text.translate(str.maketrans(_SIGNS))
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda match: f"^{{{match[0].translate(_SUPERSCRIPTS)}}}", text)
+    text = re.sub("[¼-¾⅐-⅞]", _vulgar_fraction, text)
+    text = _MIXED_NUMBER.sub(_mixed_number, text)
     text = re.sub(r"\bnegative (?=\d)", "-", text)
     text = re.sub(r"\N{GREEK SMALL LETTER PI}(?=[A-Za-z])", r"\\pi ", text)
     text = re.sub(r"\N{GREEK SMALL LETTER PI}|(?<![\\A-Za-z])pi\b", r"\\pi", text)
@@ -34,13 +38,31 @@ def with_latex_signs(text: str) -> str:
     return re.sub(r"[\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]", "", text)  # emoji
 
 
+def _vulgar_fraction(match: re.Match[str]) -> str:
+    numerator, denominator = unicodedata.normalize("NFKC", match[0]).split("\N{FRACTION SLASH}")
+    return f"\\frac{{{numerator}}}{{{denominator}}}"
+
+
+def _mixed_number(match: re.Match[str]) -> str:
+    """Only a proper fraction makes one: 2 1/4, and not 2 9/4."""
+    whole, numerator, denominator = match.groups()
+    return f"{whole}\\frac{{{numerator}}}{{{denominator}}}" if int(numerator) < int(denominator) else match[0]
+
+
 def normalized(text: str) -> str:
-    for step in (with_latex_signs, _without_decoration, _with_plain_numbers, _with_plain_lists):
+    for step in (with_latex_signs, _with_latex_powers, _without_decoration, _with_plain_numbers, _with_plain_lists):
         text = step(text)
     text = re.sub(r" +", " ", text).strip().removesuffix(".").removesuffix(",").strip()
     if text.count("(") + text.count("[") != text.count(")") + text.count("]"):
         text = text.strip("() ")  # of the sentence around it
     return _without_approximation(text)
+
+
+def _with_latex_powers(text: str) -> str:
+    """Python's x**2, unless the stars are bold type."""
+    if re.search(r"(?<![\w)])\*\*", text):
+        return text
+    return re.sub(r"\*\*(?:\(([^()]*)\)|(-?\d+(?:\.\d+)?|[a-z]\b))", r"^{\1\2}", text)
 
 
 def _without_decoration(text: str) -> str:
@@ -60,9 +82,11 @@ def _with_plain_numbers(text: str) -> str:
     text = re.sub(r"\\text\{ *([-\d.,/]+) *\}", r"\1", text)
     text = re.sub(r"(?<=\d)(?:\^\{?\\text\{)?(?:st|nd|rd|th)\b\}*", "", text)
     text = re.sub(r"\\([dt]?frac) ?(\d) (\d)", r"\\\1{\2}{\3}", text)
+    text = re.sub(r"(?<=\d) (?=\\[dt]?frac\{\d+\}\{\d+\})", "", text)  # a mixed number
     text = re.sub(r"([_^])(\d) ", r"\1{\2} ", text)
     text = re.sub(r"(?<![\d.])(\d{1,20})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}", _repeating_decimal, text)
     text = re.sub(r" ?(?:\\?%|(?:\\text\{ ?)?\bpercent\b\}?)", r"\\%", text)
+    text = text.replace(" (\\%)", "\\%")
     text = re.sub(r" ?(?:\^\{?\\circ\}?|\\degree)(?: ?(?:\\(?:text|mathrm)\{ ?[CF]\}|[CF]\b))?(,?)", r"\1 ", text)
     power_of_ten = r"10\^(?:\{ ?([-+]?\d+) ?\}|\(([-+]?\d+)\)|([-+]?\d+))"
     text = re.sub(rf"(?<=\d) ?(?:[x*\N{{MULTIPLICATION SIGN}}]|\\cdot|\\times) ?{power_of_ten}", r"e\1\2\3", text)

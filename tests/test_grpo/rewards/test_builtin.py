@@ -1,6 +1,7 @@
 """The built-in rewards pay for a right final answer, and for nothing else."""
 
 import time
+from datetime import date, timedelta
 from decimal import Decimal
 from fractions import Fraction
 
@@ -107,6 +108,42 @@ MATH = [
     ("34", ["The answer to this is 34 because 24 is", "The answer to the question is 34 (in 2 steps)."], []),
     ("4:30", boxed("4:30"), boxed("2:15")),
     (r"1\frac{1}{2}", ["1.5", "3/2"], ["0.5"]),
+    # Every digit counts that both have written.
+    ("$12,345.71", ["$12,345.71", "12345.710", "12345.7"], ["$12,345.67", "12345.72"]),
+    (r"\pi", boxed("3.14159", "3.14159265"), boxed("3.14159999", "3.14")),
+    ("1234567.5", boxed(r"\frac{2469135}{2}"), boxed(r"\frac{2469137}{2}", "1234568.5")),
+    ("12345.67x", boxed("12345.670 x"), boxed("12345.71x")),
+    ("(12345.67, 1)", boxed("(12345.670, 1)"), boxed("(12345.71, 1)")),
+    ("1234567x + 0.5", boxed(r"1234567x + \frac12"), boxed("1234568x + 0.5", r"1234568x + \frac12")),
+    ("3 million", boxed("3e6"), boxed("3000001")),
+    (0.1 + 0.2, boxed("0.3", r"\frac{3}{10}"), boxed("0.31")),
+    # What only looks like arithmetic
+    ("2024-05-03", ["It is on 2024-05-03.", *boxed("2024/5/3")], ["2024-03-05", *boxed("2016", "2024-04-04")]),
+    ("05/03/2024", boxed("5/3/2024"), boxed("10/06/2024", r"\frac{5}{6072}")),
+    ("3 May", boxed("3 May"), boxed("3 June", "4 May")),
+    ("10-15", boxed("10 - 15"), boxed("-5", "20-25")),
+    ("-0x5b993", boxed("-0x5B993"), boxed("-0x5b996", "0")),
+    ("1, 1, 2", boxed("2, 1, 1"), boxed("1, 2, 2", "1, 2")),
+    # Units and variables
+    ("n + 2 m", boxed("2m + n", "n+2m"), boxed("n + 2")),
+    ("n + 2", boxed(r"n + 2 \text{ m}"), boxed("n + 2 m", "n + 2 s")),
+    ("1 + 2 m", boxed("2m + 1"), boxed("3")),
+    ("2 m", boxed("2", "2m", r"2 \text{ meters}"), boxed("2 km", "2 m^2")),
+    ("5 km/h", boxed("5", "5 km per hour"), boxed("5 m/s", "5 mph")),
+    ("5 miles north", boxed("5", "5 miles"), boxed("5 miles south")),
+    ("12 (pears)", ["She has 12 pears.", *boxed("12", r"12 \text{ pears}")], boxed("13", "pears")),
+    ("30 (pieces of each flavor)", boxed("30"), boxed("3")),
+    ("5 (T-shirts)", boxed("5"), boxed("6")),
+    ("3 (square feet)", boxed("3", "3 ft^2"), boxed("3 m^2")),
+    ("6 (tigers); 4 (lions)", boxed("6, 4"), boxed("6", "4")),
+    ("2 (x)", boxed("2x"), boxed("2")),
+    # Mixed numbers, and Python's powers
+    ("9/4", ["It takes 2 1/4 cups.", *boxed("2 1/4", r"2\ 1/4", r"2 \frac14", "2¼")], boxed("2 3/4", "21/4", "1 5/4")),
+    ("3 1/2", boxed("3.5", "7/2"), boxed("1.5", "31/2")),
+    ("-2 1/4", boxed("-2.25"), boxed("-1.75")),
+    ("1/4", [], ["It takes 2 1/4 cups."]),
+    ("x**2 + 1", boxed("x^2 + 1"), boxed("x^3 + 1", "2x + 1")),
+    ("s**(2/3)", boxed("s^{2/3}"), boxed(r"\frac{2}{3} s")),
 ]
 EXACT = [
     (["007", "Bond"], [" bond.", "So <answer>007</answer>", r"\boxed{\text{Bond}}"], ["7", "not Bond"]),
@@ -157,6 +194,25 @@ def test_thinking_that_never_ends_is_not_paid(reward, answer):
     assert reward(unfinished + finished, [answer] * 8) == [0] * 4 + [1] * 4
 
 
+@pytest.mark.parametrize(
+    ("opens", "closes"),
+    [
+        ("<think>", "</think>"),
+        ("[THINK]", "[/THINK]"),
+        ("◁think▷", "◁/think▷"),
+        ("<unused94>thought\n", "<unused95>"),
+        ("<|begin_of_thought|>", "<|end_of_thought|>\n\n<|begin_of_solution|>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ],
+    ids=["qwen", "mistral", "kimi", "medgemma", "openthinker", "gpt-oss"],
+)
+def test_only_what_follows_the_thinking_is_paid_in_every_familys_form(opens, closes):
+    for reward, right, wrong in ((math_reward, "7", "8"), (exact_reward, "7", "8"), (choice_reward, "B", "C")):
+        thinking = f"{opens}Maybe \\boxed{{{right}}} but let"
+        completions = [thinking, thinking + closes[:5], thinking + closes + wrong, thinking + closes + right]
+        assert reward(completions, [right] * 4) == [0, 0, 0, 1]
+
+
 @pytest.mark.parametrize(("reward", "answer"), [(math_reward, None), (math_reward, []), (choice_reward, "Paris")])
 def test_an_answer_that_cannot_be_read_is_a_failure_and_not_a_0(reward, answer):
     with pytest.raises(ValueError, match="answer"):
@@ -196,7 +252,25 @@ roots = st.builds(
 )
 
 
-@given(st.one_of(integers, fractions, decimals, roots), wrappings)
+money = st.builds(
+    lambda cents, more: (f"${cents / 100:,.2f}", [f"{cents / 100:.2f}"], f"{(cents + more) / 100:,.2f}"),
+    st.integers(1, 10**12),
+    st.integers(1, 9),
+)
+mixed_numbers = st.builds(
+    lambda whole, part: (str(whole + part), [f"{whole} {part}"], f"{whole + 1} {part}"),
+    st.integers(1, 99),
+    st.fractions(Fraction(1, 20), Fraction(19, 20), max_denominator=20),
+)
+dates = st.dates(date(1900, 1, 1), date(2100, 1, 1)).map(lambda day: (str(day), [str(day)], str(day + timedelta(366))))
+labelled = st.builds(
+    lambda number, label: (f"{number} ({label})", [str(number)], str(number + 1)),
+    st.integers(0, 10**6),
+    st.sampled_from(["pears", "DVDs", "cups of flour", "m", "times", "miles/hour", "years old"]),
+)
+
+
+@given(st.one_of(integers, fractions, decimals, roots, money, mixed_numbers, dates, labelled), wrappings)
 def test_a_right_number_in_any_wrapping_scores_1_and_a_changed_one_0(number, wrapping):
     answer, spellings, changed = number
     completions = [wrapping.format(text) for text in [*spellings, changed]]
