@@ -20,12 +20,13 @@ class CheckedRewards:
     is_optional: bool = False  # an episode that nothing rewards gets 0, and learns from the teacher alone
 
     def with_environments(self) -> "CheckedRewards":
-        """With --env, `environments` is no column of the data."""
+        """With --env, `environments` is no column of the data, and is among the keyword arguments."""
         signatures = {}
         for spec, signature in self.signatures.items():
             needed = [column for column in signature.needed_columns if column != ENVIRONMENTS]
             signatures[spec] = signature._replace(needed_columns=needed)
-        return replace(self, signatures=signatures)
+        may_read = tuple(spec for spec, signature in signatures.items() if signature.may_read_environments)
+        return replace(self, signatures=signatures, setup=replace(self.setup, may_read_environments=may_read))
 
     @property
     def needed_columns(self) -> frozenset[str]:

@@ -1,18 +1,19 @@
 """Calling a reward function in TRL's form or verl's. This runs in a worker process."""
 
-import functools
 import inspect
-import json
+import itertools
 import pickle
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from types import CodeType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from grpo.data.messages import Messages
 from grpo.data.rows import Row
 from grpo.rewards.builtin import built_in
 from grpo.rewards.final_answer import InThinking
+from grpo.rewards.limits import LONGEST_FAILURE, MOST_NAMES, bounded_info, cut, safe_name
 from grpo.rewards.setup import RewardSetup
 from grpo.types import LARGEST_REWARD, PYTHON_LABEL
 from grpo.workers.loading import UserFile
@@ -21,6 +22,9 @@ from megatron_bridge.errors import UserError, did_you_mean
 TRL_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state"}
 ENVIRONMENTS = "environments"  # TRL's name for the live objects of --env
 VERL_ARGUMENTS = {"data_source", "solution_str", "ground_truth", "extra_info"}
+VERDICTS = ("score", "acc")  # the numbers of a result that give the reward and the accuracy
+
+_LOADING = threading.Lock()
 
 
 class Outcome(NamedTuple):
@@ -32,7 +36,7 @@ class Outcome(NamedTuple):
 
     @staticmethod
     def failed(why: str) -> "Outcome":
-        return Outcome({}, {}, why)
+        return Outcome({}, {}, cut(why, LONGEST_FAILURE))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +46,13 @@ class RewardRequest:
     row: Row
     completions: list[str]  # of an episode, the last reply
     completion_ids: list[list[int]]
-    step: int
-    starts_in_thinking: bool = False
+    global_step: int  # how many steps the weights had been trained for
+    starts_in_thinking: list[bool] = field(default_factory=list)
     messages: list[Messages] = field(default_factory=list)  # of an episode, all after the prompt
+    parsed_messages: list[Messages] = field(default_factory=list)  # with their thinking apart, where TRL does that
     episodes: list[int] = field(default_factory=list)  # their numbers, by which their environments are found
     own_outcomes: list[Outcome] = field(default_factory=list)  # what the agent or the environment gave
+    timeouts_allowed: int = 1  # the call may take so many times --reward-timeout
 
     def only(self, places: list[int]) -> "RewardRequest":
         lists: dict[str, Any] = {}
@@ -62,18 +68,32 @@ class RewardSignature(NamedTuple):
     is_verl: bool  # one call a completion, and not one a group
     is_async: bool
     needed_columns: list[str]
-    reads_environments: bool
+    reads_environments: bool  # it has a parameter of that name
+    may_read_environments: bool  # it has none, and would find them in its **kwargs
 
 
 class RewardFunction:
     def __init__(self, spec: str, setup: RewardSetup) -> None:
-        self.function = _load(spec, setup)
-        self.parameters = inspect.signature(self.function).parameters
-        self.takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
-        self.is_verl = "solution_str" in self.parameters
+        self.spec = spec
+        self.setup = setup
+        self.is_loaded = False
+        if spec not in setup.may_read_environments:  # most of those are never called in an episodes' process
+            self.load()
+
+    def load(self) -> None:
+        with _LOADING:
+            if self.is_loaded:
+                return
+            self.function = _load(self.spec, self.setup)
+            self.parameters = inspect.signature(self.function).parameters
+            self.takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
+            self.is_verl = "solution_str" in self.parameters
+            self.is_built_in = getattr(self.function, "__module__", None) == built_in.__module__
+            self.is_loaded = True
 
     @property
     def signature(self) -> RewardSignature:
+        self.load()
         offered = VERL_ARGUMENTS - {"ground_truth"} if self.is_verl else TRL_ARGUMENTS
         needed = []
         for name, parameter in self.parameters.items():
@@ -81,16 +101,25 @@ class RewardFunction:
             if parameter.default is parameter.empty and not is_variadic and name not in offered:
                 needed.append("answer" if self.is_verl and name == "ground_truth" else name)
         is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
-        code = _code_of(self.function)
-        reads_keyword = self.takes_any and code is not None and _mentions(code, ENVIRONMENTS)
-        return RewardSignature(self.is_verl, is_async, needed, ENVIRONMENTS in self.parameters or reads_keyword)
+        names_environments = ENVIRONMENTS in self.parameters
+        takes_trls_keywords = self.takes_any and not self.is_verl and not self.is_built_in
+        return RewardSignature(
+            is_verl=self.is_verl,
+            is_async=is_async,
+            needed_columns=needed,
+            reads_environments=names_environments,
+            may_read_environments=takes_trls_keywords and not names_environments,
+        )
 
-    def call(self, request: RewardRequest, environments: list[Any] | None = None) -> Any:
+    def call(self, request: RewardRequest, environments: Any = None) -> Any:
         """What the function returns, which may have to be awaited. In verl's form, the request has one completion."""
-        texts = request.completions
-        if request.starts_in_thinking:
-            texts = [InThinking(text) for text in texts]
+        self.load()
+        texts = list(request.completions)
+        for place in itertools.compress(itertools.count(), request.starts_in_thinking):
+            texts[place] = InThinking(texts[place])
         arguments = _verl_arguments(request.row, texts[0]) if self.is_verl else _trl_arguments(request, texts)
+        if request.parsed_messages and not self.is_verl and not self.is_built_in:  # `format` looks for the tags
+            arguments["completions"] = request.parsed_messages
         if environments is not None:
             arguments[ENVIRONMENTS] = environments
         wanted = set(self.parameters)
@@ -104,18 +133,6 @@ class RewardFunction:
         if isinstance(returned, str | dict) or not hasattr(returned, "__len__") or len(returned) != count:
             raise TypeError(f"It must return a list with a value for each of {count} completions, not {returned!r:.80}")
         return [outcome_of(result) for result in returned]
-
-
-def _code_of(function: Callable[..., Any]) -> CodeType | None:
-    if isinstance(function, functools.partial):
-        return _code_of(function.func)
-    function = inspect.unwrap(function)
-    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-
-
-def _mentions(code: CodeType, text: str) -> bool:
-    """As kwargs["environments"] does."""
-    return any(_mentions(value, text) if isinstance(value, CodeType) else value == text for value in code.co_consts)
 
 
 def _verl_arguments(row: Row, text: str) -> dict[str, Any]:
@@ -133,7 +150,7 @@ def _trl_arguments(request: RewardRequest, texts: list[str]) -> dict[str, Any]:
         for completion, messages in zip(arguments["completions"], request.messages, strict=False):
             completion[:] = [*messages[:-1], messages[-1] | completion[0]]
     arguments["completion_ids"] = request.completion_ids
-    arguments["trainer_state"] = SimpleNamespace(global_step=request.step - 1)
+    arguments["trainer_state"] = SimpleNamespace(global_step=request.global_step)
     return arguments
 
 
@@ -147,30 +164,27 @@ def _number(value: Any) -> float | None:
     return number if abs(number) <= LARGEST_REWARD else None  # which NaN is not
 
 
-def _as_json(value: Any) -> Any:
-    try:
-        return json.loads(json.dumps(value, default=str, allow_nan=False))
-    except (TypeError, ValueError):
-        return str(value)
-
-
 def outcome_of(result: Any) -> Outcome:
+    """Read what a reward, an agent or an environment has returned. It is held to the limits in limits.py."""
     if result is None:
         return Outcome({}, {})
     values = result if isinstance(result, dict) else {"score": result}
-    outcome = Outcome({}, {})
-    for name, value in values.items():
-        number = _number(value)
-        if number is not None:
-            outcome.numbers[str(name)] = number
+    numbers = {}
+    info = {}
+    for place, (name, value) in enumerate(values.items()):
+        if place >= MOST_NAMES and name not in VERDICTS:
+            info["keys_left_out"] = f"those after the first {MOST_NAMES} of {len(values):,}"
+        elif (number := _number(value)) is not None:
+            numbers[safe_name(name)] = number
         elif name != "score":
-            outcome.info[str(name)] = _as_json(value)
-    if "score" in outcome.numbers:
-        return outcome
+            info[safe_name(name)] = value
+    info = bounded_info(info)
+    if "score" in numbers:
+        return Outcome(numbers, info)
     if values.get("score", 0) is None:
-        return Outcome({}, outcome.info)
+        return Outcome({}, info)
     problem = f"not a finite number of at most {LARGEST_REWARD:g}, nor a dict with one as 'score'"
-    return Outcome({}, outcome.info, f"It returned {result!r:.80}: {problem}.")
+    return Outcome({}, info, f"It returned {result!r:.80}: {problem}.")
 
 
 def _load(spec: str, setup: RewardSetup) -> Callable[..., Any]:

@@ -4,13 +4,16 @@ import asyncio
 import itertools
 import queue
 import threading
+import time
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from grpo.rewards.builtin import built_in
 from grpo.rewards.checked import CheckedRewards, by_folder
-from grpo.rewards.functions import Outcome, RewardRequest
+from grpo.rewards.functions import VERDICTS, Outcome, RewardRequest
+from grpo.rewards.limits import MOST_NAMES, safe_name
 from grpo.rewards.serve import CallFailure, CallResult
 from grpo.rewards.worker import RewardCall, RewardWorker
 from grpo.types import LARGEST_REWARD
@@ -42,7 +45,7 @@ class RewardPool:
         environments: EnvironmentHolder | None = None,
         adds_own_reward: bool = False,
     ) -> None:
-        """`environment_rewards` run in the processes of `environments`, and the others in this pool's own."""
+        """`environment_rewards` may run in the processes of `environments`, and the others run in this pool's own."""
         settings = rewards.setup.settings
         self.environment_rewards = environment_rewards
         self.environments = environments
@@ -58,7 +61,11 @@ class RewardPool:
         self.overruns = 0  # calls that met --reward-timeout; the caller resets it
         self.queues: dict[str, queue.SimpleQueue[RewardCall]] = {}
         self.workers = []
-        run_here = tuple(spec for spec in settings.reward if spec not in environment_rewards)
+        self.logged_keys: dict[str, set[str]] = {name: set(VERDICTS) for name in self.names}
+        self.slow_rewards: set[str] = set()  # too slow for a group in one --reward-timeout, but not for a completion
+        # A reward that only may read the environments joins these when it first does.
+        self.run_beside_environments = set(environment_rewards) - set(rewards.setup.may_read_environments)
+        run_here = tuple(spec for spec in settings.reward if spec not in self.run_beside_environments)
         for of_folder, is_async in itertools.product(by_folder(run_here), (False, True)):
             if specs := [spec for spec in of_folder if self.signatures[spec].is_async == is_async]:
                 calls = queue.SimpleQueue[RewardCall]()
@@ -97,7 +104,8 @@ class RewardPool:
     async def _outcomes(self, spec: str, request: RewardRequest) -> list[Outcome]:
         if self.signatures[spec].is_verl:
             return await self._one_by_one(spec, request)
-        result = await self._call(spec, request)
+        timeouts_allowed = len(request.completions) if spec in self.slow_rewards else 1
+        result = await self._call(spec, replace(request, timeouts_allowed=timeouts_allowed))
         if not isinstance(result, CallFailure):
             return result
         if len(request.completions) == 1:
@@ -105,14 +113,15 @@ class RewardPool:
         # Only the completions that cause the failure are lost. The function may compare the rest, so they go together.
         outcomes = await self._one_by_one(spec, request)
         rest = [place for place, outcome in enumerate(outcomes) if not outcome.failure]
-        is_only_slow = result.is_overrun and len(rest) == len(outcomes)
-        if len(rest) > 1 and not is_only_slow:
-            together = await self._call(spec, request.only(rest))
-            if isinstance(together, CallFailure) and not together.is_overrun:
+        if len(rest) > 1:
+            started = time.monotonic()
+            together = await self._call(spec, replace(request.only(rest), timeouts_allowed=len(rest)))
+            if isinstance(together, CallFailure):
                 together = [Outcome.failed(together.why)] * len(rest)
-            if not isinstance(together, CallFailure):
-                for place, outcome in zip(rest, together, strict=True):
-                    outcomes[place] = outcome
+            elif result.is_overrun and time.monotonic() - started > self.settings.reward_timeout:
+                self.slow_rewards.add(spec)
+            for place, outcome in zip(rest, together, strict=True):
+                outcomes[place] = outcome
         return outcomes
 
     async def _one_by_one(self, spec: str, request: RewardRequest) -> list[Outcome]:
@@ -121,12 +130,15 @@ class RewardPool:
         return [Outcome.failed(result.why) if isinstance(result, CallFailure) else result[0] for result in results]
 
     async def _call(self, spec: str, request: RewardRequest) -> CallResult:
-        if self.environments and spec in self.environment_rewards:
+        if self.environments and spec in self.run_beside_environments:
             future = self.environments.score(spec, request)
         else:
             future = Future()
             self.queues[spec].put(RewardCall(spec, request, future))
         result = await asyncio.wrap_future(future)
+        if isinstance(result, CallFailure) and result.needs_environments and spec in self.environment_rewards:
+            self.run_beside_environments.add(spec)
+            return await self._call(spec, request)
         if isinstance(result, CallFailure) and result.is_overrun:
             self.overruns += 1
         return result
@@ -138,7 +150,9 @@ class RewardPool:
         failures = []
         for name, weight, outcome in zip(self.names, self.weights, outcomes, strict=True):
             total += weight * outcome.numbers.get("score", 0)
-            parts |= {name if key == "score" else f"{name}/{key}": value for key, value in outcome.numbers.items()}
+            for key, number in outcome.numbers.items():
+                kept_in = parts if self._is_logged(name, key) else info
+                kept_in[name if key == "score" else f"{name}/{key}"] = number
             info |= {f"{name}/{key}": value for key, value in outcome.info.items()}
             if outcome.failure:
                 failures.append(f"The reward {name} failed. {outcome.failure}")
@@ -152,6 +166,13 @@ class RewardPool:
             return Score(None, {}, info, is_correct=None, failure="Every reward returned None." + self._advice_on_none)
         first = outcomes[0].numbers
         return Score(total, parts, info, is_correct=first.get("acc", first["score"]) >= 1 if first else None)
+
+    def _is_logged(self, name: str, key: str) -> bool:
+        """Each key becomes a metric, so a reward that keeps making up new ones gets only its first MOST_NAMES."""
+        keys = self.logged_keys[name]
+        if len(keys) < MOST_NAMES:
+            keys.add(key)
+        return key in keys
 
     def close(self) -> None:
         for worker in self.workers:
@@ -173,5 +194,5 @@ def metric_names(specs: tuple[str, ...]) -> list[str]:
     """A function's name, or else its file's. Equal names get their place in --reward added."""
     names = []
     for spec in specs:
-        names.append(Path(spec).stem if spec.endswith(".py") else spec.rpartition(":")[2])
+        names.append(safe_name(Path(spec).stem if spec.endswith(".py") else spec.rpartition(":")[2]))
     return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]

@@ -13,6 +13,8 @@ from grpo.workers.process_handle import WorkerProcess
 class RewardSetup:
     settings: RewardSettings
     pickled_functions: dict[str, bytes]  # those that a script has passed, by their labels
+    # With --env, the rewards that take **kwargs. Each stays in the rewards' processes until it reads `environments`.
+    may_read_environments: tuple[str, ...] = ()
 
     @staticmethod
     def of(settings: RewardSettings, functions: Mapping[str, Callable[..., Any]]) -> "RewardSetup":

@@ -67,8 +67,7 @@ class RewardWorker:
 
     def _drive(self, process: WorkerProcess) -> None:
         """Until it is closed, or the process must be cut off."""
-        timeout = self.setup.settings.reward_timeout
-        limit = timeout + ASYNC_GRACE_SECONDS if self.is_async else timeout
+        grace = ASYNC_GRACE_SECONDS if self.is_async else 0
         while not self.is_closed.is_set():
             while call := self._next_call():
                 if not self.running:
@@ -80,9 +79,13 @@ class RewardWorker:
                 number, result = reply
                 self._finish(self.running.pop(number), result)
                 self.last_progress = time.monotonic()
-            elif self.running and time.monotonic() > self.last_progress + limit:
-                self._blame(CallFailure.overrun(timeout))
+            elif self.running and time.monotonic() > self.last_progress + self._timeout() + grace:
+                self._blame(CallFailure.overrun(self._timeout()))
                 return
+
+    def _timeout(self) -> float:
+        """The longest time limit among the calls that are under way."""
+        return self.setup.settings.reward_timeout * max(call.request.timeouts_allowed for call in self.running.values())
 
     def _finish(self, call: RewardCall, result: CallResult) -> None:
         """A judge that limits its own concurrency keeps calls waiting. If that made one late, fewer are sent."""

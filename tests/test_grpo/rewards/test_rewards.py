@@ -1,6 +1,8 @@
 """Users' functions in their worker processes."""
 
 import contextlib
+import json
+import re
 import time
 
 import psutil
@@ -75,6 +77,22 @@ def majority(completions):
     numbers = [int(c[0]["content"]) for c in completions]
     return [n == max(numbers, key=numbers.count) for n in numbers]
 
+def slow_majority(completions):
+    time.sleep(0.3 * len(completions))
+    return majority(completions)
+
+def oversized(solution_str):
+    if solution_str == "raise":
+        raise ValueError("first " + "x" * 20_000_000 + " last \\ud800")
+    nested = []
+    for _ in range(900):
+        nested = [nested]
+    return {
+        "info": {"score": 1, "log": "a" + "x" * 20_000_000 + "z", "list": [1] * 10**6, "short": ["kept"]},
+        "nested": {"score": 1, "nested": nested},
+        "names": {"score": 1, "a\\ud800": 2, "b\\n": "\\ud800", "c" * 10**6 + "1": 3, "c" * 10**6 + "2": 4, "é": 5},
+    }.get(solution_str) or {**{f"{solution_str}{n}": n for n in range(10_000)}, "score": 0.5, "acc": 1}
+
 def orphaning(completions):
     child = subprocess.Popen(["sleep", "600"], close_fds=False)
     open(completions[0][0]["content"], "w").write(str(child.pid))
@@ -101,7 +119,9 @@ def pool_of(**settings):
 
 def request(completions, **fields):
     row = Row([{"role": "user", "content": "Q"}], {"answer": "yes", "level": 2})
-    return RewardRequest(row=row, completions=completions, completion_ids=[[1]] * len(completions), step=1, **fields)
+    return RewardRequest(
+        row=row, completions=completions, completion_ids=[[1]] * len(completions), global_step=0, **fields
+    )
 
 
 def score(completions, **settings):
@@ -142,6 +162,34 @@ def test_values_that_no_float_or_json_holds(file):
 def test_the_time_limit_is_for_one_call(file):
     with pool_of(reward=f"{file}:slow_judge", reward_timeout=1) as pool:
         assert [s.reward for s in pool.submit(request(["a"] * 6)).result()] == [1] * 6 and pool.overruns == 0
+
+
+def test_a_group_that_is_too_slow_for_one_limit_is_still_compared_whole(file):
+    with pool_of(reward=f"{file}:slow_majority", reward_timeout=1) as pool:
+        for _ in range(2):
+            assert [s.reward for s in pool.submit(request([*"1121"])).result()] == [1, 1, 0, 1]
+        assert pool.overruns == 1
+
+
+def test_what_a_reward_says_is_cut_at_the_limits(file):
+    raised, info, nested, names = score(["raise", "info", "nested", "names"], reward=f"{file}:oversized")
+    assert len(raised.failure.encode()) < 4100
+    assert "ValueError: first xx" in raised.failure and raised.failure.endswith("xx last \\ud800")
+
+    assert info.reward == 1 and len(json.dumps(info.info)) < 20_100 and info.info["oversized/short"] == ["kept"]
+    assert re.fullmatch(r"ax{4000,} \[... cut from 20,000,002 characters ...\] x{4000,}z", info.info["oversized/log"])
+    assert nested.info == {"oversized/nested": "[[[[[[[...]]]]]]]"}
+
+    assert list(names.parts.values()) == [1, 2, 3, 4, 5] and names.info == {"oversized/b\\n": "?"}
+    assert {"oversized/a\\ud800", "oversized/é"} < names.parts.keys()
+    assert max(map(len, names.parts)) == len("oversized/") + 100
+
+
+def test_a_reward_that_makes_up_names_gets_a_bounded_number_of_metrics(file):
+    scores = score(["a", "b", "c"], reward=f"{file}:oversized")
+    assert len({name for each in scores for name in each.parts}) == 256
+    assert [(each.reward, each.is_correct) for each in scores] == [(0.5, True)] * 3
+    assert scores[1].info["oversized/b7"] == 7 and len(scores[1].info) == 257
 
 
 def test_async_calls_of_all_groups_overlap(file):
@@ -205,8 +253,8 @@ def test_a_prompt_that_opens_the_thinking_reaches_a_wrapped_built_in_too(tmp_pat
     wrapper = "from grpo.rewards.builtin import exact_reward\ndef mine(completions, answer):\n"
     (tmp_path / "wrapper.py").write_text(wrapper + "    return exact_reward(completions, answer)\n")
     with pool_of(reward=["exact", f"{tmp_path}/wrapper.py:mine"]) as pool:
-        scores = pool.submit(request(["yes", "no</think>yes"], starts_in_thinking=True)).result()
-    assert [s.reward for s in scores] == [0, 2]
+        scores = pool.submit(request(["yes", "no</think>yes", "yes"], starts_in_thinking=[True, True, False])).result()
+    assert [s.reward for s in scores] == [0, 2, 2]
 
 
 @pytest.mark.parametrize(
@@ -232,6 +280,9 @@ def rank(completions, prompts):
     assert len(completions) == 4 and len(set(prompts)) == 1
     return [{"score": sorted(completions).index(text), "beats": min(completions)} for text in completions]
 
+def step(completions, trainer_state):
+    return [trainer_state.global_step] * len(completions)
+
 def on_some(completions, prompts):
     return [float(i % 2) if prompts[0][-2] in "01234" else None for i in range(len(completions))]
 """
@@ -240,7 +291,7 @@ def on_some(completions, prompts):
 def test_one_call_a_group_on_any_layout_and_what_it_returns_is_kept(models, tmp_path):
     """Three groups on two ranks, so that one is split. Accuracy leaves out those that the first reward does."""
     (tmp_path / "ranking.py").write_text(RANKING)
-    rewards = [f"{tmp_path}/ranking.py:{name}" for name in ("on_some", "rank")]
+    rewards = [f"{tmp_path}/ranking.py:{name}" for name in ("on_some", "rank", "step")]
     settings = dict(model=models("llama"), steps=1, reward=rewards, eval_every=1, eval_rows=7, eval_samples=4)
     runs.train(2, output=tmp_path / "run", **settings)
     records = runs.rollouts(tmp_path / "run", 1)
@@ -252,6 +303,9 @@ def test_one_call_a_group_on_any_layout_and_what_it_returns_is_kept(models, tmp_
     assert {"on_some" in record["scores"] for record in held_out} == {True, False}
     assert runs.metrics(tmp_path / "run", "eval/accuracy") == [0.5, 0.5]
     assert runs.metrics(tmp_path / "run", "train/reward_timeouts") == [0]
+    # As in TRL, global_step counts the steps that are finished.
+    assert runs.metrics(tmp_path / "run", "train/rewards/step") == [0]
+    assert runs.metrics(tmp_path / "run", "eval/rewards/step") == [0, 1]
 
 
 def test_a_call_that_is_cancelled_while_it_waits_never_runs(file, tmp_path):
