@@ -172,12 +172,14 @@ def _ready_task(task: TaskConfig, prompts: PromptSet, code: TaskCode, config: Co
     rewards = code.rewards(task)
     episodes = replace(code.episodes(task.episodes), max_total_tokens=config.engine.max_tokens)
     specs = tuple(spec for spec, signature in rewards.signatures.items() if signature.reads_environments)
-    if task.episodes.env and specs:
+    if task.episodes.env:
         group_size = max(config.generation.training.group_size, config.generation.evaluation.group_size)
-        if (task.episodes.max_concurrent_episodes or group_size) < group_size:
+        if (task.episodes.max_concurrent_episodes or group_size) >= group_size:
+            specs += rewards.setup.may_read_environments
+        elif specs:
             raise UserError(
                 f"The reward {specs[0]} takes a group's live environments, so --max-concurrent-episodes must be "
                 f"{group_size} or more. Raise it, or score in the environment's get_reward()."
             )
-        episodes = replace(episodes, rewards=rewards.setup, environment_rewards=specs)
+        episodes = replace(episodes, rewards=rewards.setup if specs else None, environment_rewards=specs)
     return Task(config=task, prompts=prompts, episodes=episodes, rewards=rewards)

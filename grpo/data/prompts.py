@@ -15,7 +15,7 @@ from grpo.config.schema import DataSettings
 from grpo.data.messages import Messages, ToolSchemas
 from grpo.data.rows import Row
 from grpo.data.tokenizer_files import load_tokenizer, template_variables
-from grpo.thinking import CLOSES_THINKING, OPENS_THINKING
+from grpo.thinking import CLOSES_THINKING, OPENS_THINKING, thinking_tokens, with_channels_apart
 from megatron_bridge.errors import UserError, did_you_mean, shown
 from megatron_bridge.packing.sequence import Ids
 from megatron_bridge.source import Source
@@ -91,9 +91,10 @@ class Tokenizer:
         special = {token.content: id_ for id_, token in self.inner.added_tokens_decoder.items() if token.special}
         special |= dict(zip(self.inner.all_special_tokens, self.inner.all_special_ids, strict=True))
         hidden = {self.inner.bos_token_id, self.inner.eos_token_id, self.inner.pad_token_id} - {None}
+        shown_tokens = thinking_tokens(special)
         for text, token in special.items():
             is_tag = f"{text[0]}/{text[1:]}" in special or re.sub(r"(?<=\A.)/", "", text) in special.keys() - {text}
-            if not (is_tag or OPENS_THINKING.fullmatch(text) or CLOSES_THINKING.fullmatch(text)):
+            if not (is_tag or text in shown_tokens):
                 hidden.add(token)
         return hidden
 
@@ -147,7 +148,7 @@ class Tokenizer:
             options |= dict(add_generation_prompt=False, continue_final_message=False)
         if tools:
             options["tools"] = tools
-        return str(self.inner.apply_chat_template(messages, tokenize=False, **options))
+        return str(self.inner.apply_chat_template(list(map(with_channels_apart, messages)), tokenize=False, **options))
 
     def encode(self, text: str) -> list[int]:
         """A text from `render`."""

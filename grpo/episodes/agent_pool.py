@@ -195,7 +195,8 @@ class AgentPool:
             return
         worker = self.episodes[call.request.episodes[0]].worker
         number = next(self.numbers)
-        deadline = time.monotonic() + self.setup.rewards.settings.reward_timeout + REWARD_GRACE_SECONDS
+        timeout = self.setup.rewards.settings.reward_timeout * call.request.timeouts_allowed
+        deadline = time.monotonic() + timeout + REWARD_GRACE_SECONDS
         worker.reward_calls[number] = (call.result, deadline)
         worker.process.send(ScoreEnvironments(number, call.spec, call.request))
 

@@ -121,7 +121,7 @@ class Host:
 
     async def _score(self, call: ScoreEnvironments) -> None:
         assert self.setup.rewards
-        timeout = self.setup.rewards.settings.reward_timeout
+        timeout = self.setup.rewards.settings.reward_timeout * call.request.timeouts_allowed
         reward = self.rewards[call.spec]
         limit = asyncio.timeout(timeout)
         result: CallResult

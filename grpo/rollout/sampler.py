@@ -64,11 +64,19 @@ class Sampler:
     def new_share(self, players: PlayersByTask) -> RankShare:
         return RankShare(self.world, self.turns, players)
 
-    def sample(self, prompts: list[Prompt], players: PlayersByTask, step: int, first_group: int = 0) -> list[Rollout]:
+    def sample(
+        self,
+        prompts: list[Prompt],
+        players: PlayersByTask,
+        step: int,
+        first_group: int = 0,
+        evaluated_step: int | None = None,
+    ) -> list[Rollout]:
         """A group for each of the prompts, which are the same on all ranks."""
         if not prompts:
             return []
         share = self.new_share(players)
+        share.scoring.evaluated_step = evaluated_step
         goal = StepGoal(step=step, groups=len(prompts), group_size=share.group_size)
         sampled = self.sample_step(share, goal, enumerate(prompts), first_number=first_group)
         return [replace(rollout, group=first_group + rollout.group) for rollout in sampled.rollouts]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from grpo.data.messages import Messages
 from grpo.rewards.functions import Outcome, RewardRequest
 from grpo.rewards.pool import RewardPool, Score
+from grpo.rewards.trl_messages import with_parsed_messages
 from grpo.rollout.players import PlayersByTask
 from grpo.rollout.prompt_queue import Group
 from megatron_bridge.errors import UserError, counted
@@ -56,6 +57,7 @@ class Scoring:
         self.players = players
         self.gathered: dict[int, list[CompletionToScore]] = defaultdict(list)  # by group
         self.calls: list[_Call] = []
+        self.evaluated_step: int | None = None  # in an evaluation, the step that the weights have reached
 
     def scorer_of(self, completion: CompletionToScore, group: Group, ranks: int) -> int:
         """A reward that reads live environments runs beside them, and their group is never split."""
@@ -123,12 +125,14 @@ class Scoring:
             row=group.prompt.row,
             completions=[completion.text for completion in completions],
             completion_ids=[completion.ids for completion in completions],
-            step=group.first_step,
-            starts_in_thinking=all(completion.starts_in_thinking for completion in completions),
+            global_step=group.first_step - 1 if self.evaluated_step is None else self.evaluated_step,
+            starts_in_thinking=[completion.starts_in_thinking for completion in completions],
             messages=[completion.messages for completion in completions if completion.messages],
             episodes=[completion.episode for completion in completions],
             own_outcomes=[_own_outcome(completion, rewards) for completion in completions],
         )
+        if rewards.needs_whole_groups:  # a user's function in TRL's form is among them
+            request = with_parsed_messages(request, group.prompt, self.players[group.prompt.task].chat_format.tokenizer)
         scores = rewards.submit(request)
         scores.add_done_callback(lambda _: rewards.release(request.episodes))
         self.calls.append(_Call(completions, scores))
@@ -153,7 +157,7 @@ def report_failures(scores: list[Score], players: PlayersByTask, world: World) -
     totals, failed, overruns, examples = zip(*by_rank, strict=True)
     if sum(overruns):
         log.warning(
-            "%s of a reward met --reward-timeout. A group that is too slow is scored one by one.",
+            "%s of a reward met --reward-timeout. A group that is too slow is scored again, with more time.",
             counted(sum(overruns), "call"),
         )
     if sum(failed):
