@@ -1,6 +1,9 @@
 """Tools, environments and agents, as users write them."""
 
 import asyncio
+import contextlib
+import ctypes
+import itertools
 import json
 import os
 import random
@@ -52,6 +55,10 @@ class Unruly:
         note("reset", case)
         if case == "bad reset":
             raise KeyError("no such level")
+        if case == "long reset":
+            raise KeyError("x" * 20_000_000)
+        if case == "picture reset":
+            return [{"type": "image", "url": "level.png"}]
 
     def act(self, how: str) -> str:
         """Act.
@@ -66,6 +73,14 @@ class Unruly:
             sys.exit(3)
         if how == "crash":
             os._exit(9)
+        if how == "freeze":
+            ctypes.PyDLL(None).sleep(1000)  # which keeps the interpreter lock
+        if how == "long error":
+            raise OSError("x" * 20_000_000)
+        if how == "picture":
+            return b"\x89PNG\r\n\x1a\n"
+        if how == "slow":
+            time.sleep(1)
         if how in ("hang", "block"):
             time.sleep(1000 if how == "hang" else 2)
         return {"huge": "x" * 20_000_000, "large": "x" * 3000, "half": "\ud83d"}.get(how, "fine")
@@ -134,9 +149,21 @@ class Counter:
         self.is_closed = True
 
 
+def claim(folder, name):
+    """0 for the first caller with that name, in any process, 1 for the second, and so on."""
+    for number in itertools.count():
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.join(folder, f"{name}-{number}"))
+            return number
+
+
 def counted(environments, **kwargs):
     assert not any(environment.is_closed for environment in environments)
     return [environment.count + len(environments) / 10 for environment in environments]
+
+
+def live_environments(environments, **kwargs):
+    return [len(environments)] * len(environments)
 
 
 def counted_by_keyword(completions, **kwargs):

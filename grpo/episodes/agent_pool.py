@@ -7,19 +7,21 @@ import itertools
 import logging
 import queue
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from grpo.episodes.episode_setup import EpisodeSetup
 from grpo.episodes.episode_worker import POLL_SECONDS, EpisodeWorker, InboxItem, WorkerLost
+from grpo.episodes.isolation import Restart, plan_restarts
+from grpo.episodes.open_episode import OpenEpisode
 from grpo.episodes.protocol import (
     AgentEvent,
     CancelEpisode,
     EnvironmentsScored,
     EpisodeClosed,
     EpisodeFinished,
+    EpisodeRestarted,
     LoopBlocked,
     ReleaseEnvironment,
     ScoreEnvironments,
@@ -34,23 +36,15 @@ log = logging.getLogger(__name__)
 
 CLOSE_SECONDS = (5.0, 60.0)  # that close() may take: --episode-timeout, within these bounds
 REWARD_GRACE_SECONDS = 2  # a reward is cut off in its process, unless that is blocked
+# A frozen process is given up after this share of --episode-timeout, if it is not known which episode has frozen it.
+FROZEN_SHARE = 0.1
+LEAST_FROZEN_SECONDS = 5
 
 
 class _EnvironmentRewardCall(NamedTuple):
     spec: str
     request: RewardRequest
     result: Future[CallResult]
-
-
-@dataclass(kw_only=True)
-class _OpenEpisode:
-    """It is "being scored" only where a reward reads its live environment. Otherwise it goes straight to closing."""
-
-    worker: EpisodeWorker
-    stage: Literal["playing", "being scored", "closing"] = "playing"
-    turns_in_engine: int = 0
-    seconds_left: float
-    deducted_until: float
 
 
 class AgentPool:
@@ -62,9 +56,10 @@ class AgentPool:
         self.workers = [EpisodeWorker(setup, self.inbox) for _ in range(workers)]
         self.ending_workers: list[EpisodeWorker] = []
         self.numbers = numbers or itertools.count()
-        self.episodes: dict[int, _OpenEpisode] = {}
+        self.episodes: dict[int, OpenEpisode] = {}
+        self.restarts: list[Restart] = []  # that wait for a process
         self.lost_while_scored: set[int] = set()  # their rewards may still call, and must be answered
-        self.latest_group: tuple[int, EpisodeWorker] | None = None
+        self.latest_group: tuple[Hashable, EpisodeWorker] | None = None
         self.outgoing: list[AgentEvent] = []
         self.clocks_checked = 0.0
         self.warnings: set[str] = set()
@@ -77,16 +72,20 @@ class AgentPool:
     def is_closing(self) -> bool:
         return any(episode.stage == "closing" for episode in self.episodes.values())
 
-    def start(self, row: dict[str, Any], group: int) -> int:
-        number = next(self.numbers)
-        worker = self._worker_for(group)
-        worker.episodes.add(number)
-        timeout = self.setup.settings.episode_timeout
-        self.episodes[number] = _OpenEpisode(worker=worker, seconds_left=timeout, deducted_until=time.monotonic())
-        worker.process.send(StartEpisode(number, row))
-        return number
+    def start(self, row: dict[str, Any], group: Hashable) -> int:
+        episode = OpenEpisode(number=next(self.numbers), row=row, group=group, worker=self._worker_for(group))
+        self.episodes[episode.number] = episode
+        episode.worker.episodes.add(episode.number)
+        self._begin_playing(episode)
+        return episode.number
 
-    def _worker_for(self, group: int) -> EpisodeWorker:
+    def _begin_playing(self, episode: OpenEpisode) -> None:
+        episode.begin("playing", self.setup.settings.episode_timeout)
+        episode.worker.started_episodes += 1
+        episode.worker.latest_episode = episode.number
+        episode.worker.process.send(StartEpisode(episode.number, episode.row))
+
+    def _worker_for(self, group: Hashable) -> EpisodeWorker:
         """A group stays in one process, so that a row which crashes it takes few other rows with it."""
         usable = [worker for worker in self.workers if not worker.is_retired]
         while len(usable) < self.worker_count:
@@ -99,20 +98,27 @@ class AgentPool:
     def answer(self, answer: TurnAnswer) -> None:
         episode = self.episodes.get(answer.episode)
         if episode and episode.stage == "playing":
-            self._deduct_own_time(answer.episode, time.monotonic())
+            episode.deduct_own_time(time.monotonic())
             episode.turns_in_engine -= 1
+            episode.last_answered = time.monotonic()
             episode.worker.process.send(answer)
+
+    def set_paused(self, number: int, is_paused: bool) -> None:
+        if number in self.episodes:
+            self.episodes[number].is_paused = is_paused
 
     def cancel(self, number: int) -> None:
         self.lost_while_scored.discard(number)
         episode = self.episodes.get(number)
-        if episode and episode.stage != "closing":
+        if episode and episode.stage == "waiting":
+            self._forget(episode)
+        elif episode and episode.stage != "closing":
             episode.worker.process.send(CancelEpisode(number))
             self._begin_closing(episode)
 
     def close_episodes(self) -> None:
         self.lost_while_scored.clear()
-        for number in self.episodes:
+        for number in list(self.episodes):
             self.cancel(number)
         while self.episodes:
             self.events(POLL_SECONDS)
@@ -146,6 +152,7 @@ class AgentPool:
             pass
         if time.monotonic() > self.clocks_checked + POLL_SECONDS:
             self._check_clocks()
+        self._start_restarts()
         events = self.outgoing
         self.outgoing = []
         return events
@@ -165,8 +172,8 @@ class AgentPool:
                 self._warn_once("Async code blocks the other episodes of its process.", f"{advice}\n{message.where}")
         elif isinstance(message, ReleaseEnvironment) and message.episode in self.lost_while_scored:
             self.lost_while_scored.remove(message.episode)
-        elif getattr(message, "episode", None) in self.episodes:
-            self._deduct_own_time(message.episode, arrived)
+        elif getattr(message, "episode", None) in self.episodes and (worker is None or worker in self.workers):
+            self.episodes[message.episode].deduct_own_time(arrived)
             self._receive_for_episode(message)
 
     def _receive_for_episode(self, message: AgentEvent | EpisodeClosed | ReleaseEnvironment) -> None:
@@ -174,19 +181,33 @@ class AgentPool:
         if isinstance(message, EpisodeClosed):
             if message.error:
                 self._warn_once("An environment's close() failed.", message.error)
-            self._forget(message.episode)
+            self._forget(episode)
         elif isinstance(message, ReleaseEnvironment):
             if episode.stage == "being scored":
                 episode.worker.process.send(message)
                 self._begin_closing(episode)
+        elif episode.stage == "playing" and isinstance(message, EpisodeFinished) and self.setup.environment_rewards:
+            episode.stage = "finished"
+            episode.finished = message
+            self._report_if_all_finished(episode)
         elif episode.stage == "playing":
             self.outgoing.append(message)
             if isinstance(message, TurnRequest):  # which gets an answer even if it is abandoned
                 episode.turns_in_engine += 1
-            elif isinstance(message, EpisodeFinished) and self.setup.environment_rewards:
-                episode.stage = "being scored"
+                self._warn_of_ignored_keys(message)
             elif isinstance(message, EpisodeFinished):
                 self._begin_closing(episode)
+
+    def _report_if_all_finished(self, episode: OpenEpisode) -> None:
+        """A reward needs the group's environments together, so until then each episode may have to be played again."""
+        in_process = [self.episodes[number] for number in sorted(episode.worker.episodes)]
+        group = [other for other in in_process if other.group == episode.group]
+        if any(other.stage in ("waiting", "playing") for other in group):
+            return
+        for other in group:
+            if other.stage == "finished" and other.finished:
+                other.stage = "being scored"
+                self.outgoing.append(other.finished)
 
     def _start_reward_call(self, call: _EnvironmentRewardCall) -> None:
         assert self.setup.rewards
@@ -209,25 +230,13 @@ class AgentPool:
 
     # Time limits
 
-    def _deduct_own_time(self, number: int, until: float) -> None:
-        """Only for the time that the episode has spent in its own code."""
-        episode = self.episodes[number]
-        worker = episode.worker
-        waits_for_worker = not worker.is_loaded or worker.blocked_by not in (None, number)
-        waits_for_rank = episode.turns_in_engine > 0 or episode.stage == "being scored"
-        if until > episode.deducted_until:
-            if not waits_for_worker and not waits_for_rank:
-                episode.seconds_left -= until - episode.deducted_until
-            episode.deducted_until = until
-
     def _check_clocks(self) -> None:
         now = time.monotonic()
         self.clocks_checked = now
-        for number, episode in list(self.episodes.items()):
-            if number in self.episodes:
-                self._deduct_own_time(number, now)
-                if episode.seconds_left < 0:
-                    self._time_out(number)
+        for episode in list(self.episodes.values()):
+            episode.deduct_own_time(now)
+            if episode.seconds_left < 0:
+                self._time_out(episode)
         for worker in list(self.workers):
             for number, (_, deadline) in list(worker.reward_calls.items()):
                 if now > deadline and self.setup.rewards:
@@ -235,42 +244,108 @@ class AgentPool:
                     self._finish_reward_call(worker, number, overrun)
             if worker.blocked_by is not None and worker.blocked_by not in worker.episodes:
                 self._lose(worker, WorkerLost("crash", "Code of an episode that had ended blocked its process."))
+            elif self._is_frozen_too_long(worker):
+                self._lose(worker, WorkerLost("timeout", "A call held the interpreter lock of its process."))
 
-    def _time_out(self, number: int) -> None:
-        episode = self.episodes[number]
+    def _is_frozen_too_long(self, worker: EpisodeWorker) -> bool:
+        """A reward's call has a time limit of its own, and so has an episode that is known to be the cause."""
+        if not worker.is_frozen or worker.reward_calls:
+            return False
+        episodes = [self.episodes[number] for number in worker.episodes]
+        if any(episode.is_accountable for episode in episodes):
+            return False
+        timeout = self.setup.settings.episode_timeout
+        is_frozen_often = any(episode.frozen_seconds > max(timeout, LEAST_FROZEN_SECONDS) for episode in episodes)
+        return is_frozen_often or worker.silent_seconds > max(FROZEN_SHARE * timeout, LEAST_FROZEN_SECONDS)
+
+    def _time_out(self, episode: OpenEpisode) -> None:
         episode.worker.is_retired = True
         if episode.stage == "playing":
             why = f"It spent more than {self.setup.settings.episode_timeout:g} s in its own code (--episode-timeout)."
-            self.outgoing.append(EpisodeFinished(number, "timeout", why))
-            self.cancel(number)
+            self.outgoing.append(EpisodeFinished(episode.number, "timeout", why))
+            self.cancel(episode.number)
+            if self.setup.environment_rewards:
+                self._report_if_all_finished(episode)
         else:
             self._warn_once("An episode took too long to close.", "Its worker process is replaced.")
-            self._forget(number)
+            self._forget(episode)
 
-    def _begin_closing(self, episode: _OpenEpisode) -> None:
+    def _begin_closing(self, episode: OpenEpisode) -> None:
         shortest, longest = CLOSE_SECONDS
-        episode.stage = "closing"
-        episode.turns_in_engine = 0
-        episode.seconds_left = min(max(self.setup.settings.episode_timeout, shortest), longest)
-        episode.deducted_until = time.monotonic()
+        episode.begin("closing", min(max(self.setup.settings.episode_timeout, shortest), longest))
+
+    # Lost processes
+
+    def _lose(self, worker: EpisodeWorker, lost: WorkerLost) -> None:
+        """Only an episode that is known to be the cause fails. The others that were not yet reported start again."""
+        unreported = []
+        for number in sorted(worker.episodes):
+            episode = self.episodes[number]
+            is_cause = number == worker.accountable_episode or lost.ending == "error"
+            if episode.stage == "closing":
+                del self.episodes[number]
+            elif episode.stage == "being scored":
+                del self.episodes[number]
+                self.lost_while_scored.add(number)
+            elif is_cause:
+                del self.episodes[number]
+                self.outgoing.append(EpisodeFinished(number, lost.ending, lost.why))
+            else:
+                unreported.append(episode)
+        worker.episodes.clear()
+        self._end(worker)
+        if unreported:
+            self._restart(unreported, worker, lost)
+
+    def _restart(self, episodes: list[OpenEpisode], worker: EpisodeWorker, lost: WorkerLost) -> None:
+        self._warn_once("Episodes are played again, to find which of them took their process down.", lost.why)
+        self.restarts += plan_restarts(episodes, worker, self.setup)
+        numbers = {episode.number for episode in episodes}
+        # An answer to a request of the old process must not reach the new one.
+        self.outgoing = [event for event in self.outgoing if event.episode not in numbers]
+        for episode in episodes:
+            episode.begin("waiting", self.setup.settings.episode_timeout)
+            self.outgoing.append(EpisodeRestarted(episode.number))
+
+    def _start_restarts(self) -> None:
+        """Paused episodes keep no others waiting, or an evaluation would wait for the next step."""
+        workers = [worker for worker in self.workers if worker.is_for_restarts]
+        if self.restarts:
+            busy = sum(any(not self.episodes[number].is_paused for number in worker.episodes) for worker in workers)
+            room = 2 * self.setup.settings.episode_workers - busy
+            for restart in self.restarts:
+                restart.episodes = [episode for episode in restart.episodes if episode.number in self.episodes]
+            due = [restart for restart in self.restarts if not restart.is_paused][: max(room, 0)]
+            self.restarts = [restart for restart in self.restarts if restart.episodes and restart not in due]
+            workers += map(self._worker_for_restart, due)
+        for worker in workers:
+            episodes = [self.episodes[number] for number in sorted(worker.episodes)]
+            waiting = [episode for episode in episodes if episode.stage == "waiting"]
+            if worker.plays_one_at_a_time:
+                is_busy = any(episode.stage in ("playing", "closing") for episode in episodes)
+                waiting = [] if is_busy else waiting[:1]
+            for episode in waiting:
+                self._begin_playing(episode)
+
+    def _worker_for_restart(self, restart: Restart) -> EpisodeWorker:
+        worker = EpisodeWorker(self.setup, self.inbox)
+        worker.is_for_restarts = True
+        worker.is_retired = True
+        worker.plays_one_at_a_time = restart.is_one_at_a_time
+        self.workers.append(worker)
+        for episode in restart.episodes:
+            episode.worker = worker
+            worker.episodes.add(episode.number)
+        return worker
 
     # Endings
 
-    def _forget(self, number: int) -> None:
-        worker = self.episodes.pop(number).worker
-        worker.episodes.remove(number)
-        if worker.is_retired and not worker.episodes:
+    def _forget(self, episode: OpenEpisode) -> None:
+        del self.episodes[episode.number]
+        worker = episode.worker
+        worker.episodes.discard(episode.number)
+        if worker.is_retired and not worker.episodes and worker in self.workers:
             self._end(worker)
-
-    def _lose(self, worker: EpisodeWorker, lost: WorkerLost) -> None:
-        for number in sorted(worker.episodes):
-            stage = self.episodes.pop(number).stage
-            if stage == "playing":
-                self.outgoing.append(EpisodeFinished(number, lost.ending, lost.why))
-            elif stage == "being scored":
-                self.lost_while_scored.add(number)
-        worker.episodes.clear()
-        self._end(worker)
 
     def _end(self, worker: EpisodeWorker) -> None:
         for number in list(worker.reward_calls):
@@ -278,6 +353,10 @@ class AgentPool:
         worker.is_to_end.set()
         self.workers.remove(worker)
         self.ending_workers = [*(other for other in self.ending_workers if other.thread.is_alive()), worker]
+
+    def _warn_of_ignored_keys(self, request: TurnRequest) -> None:
+        for key in request.ignored_keys:
+            self._warn_once(f"An agent's request sets '{key}', which is ignored.", "The run's own settings sample.")
 
     def _warn_once(self, problem: str, detail: str) -> None:
         if problem not in self.warnings:

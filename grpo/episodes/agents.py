@@ -1,6 +1,6 @@
 """What a rank sees of the agents that play its episodes."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, Protocol
 
 from grpo.episodes.protocol import AgentEvent, EpisodeFinished, TurnAnswer, TurnRequest
@@ -15,8 +15,11 @@ class Agents(Protocol):
     def is_closing(self) -> bool:
         """Whether any has ended, and is not yet closed."""
 
-    def start(self, row: dict[str, Any], group: int) -> int:
+    def start(self, row: dict[str, Any], group: Hashable) -> int:
         """Returns the episode's number."""
+
+    def set_paused(self, number: int, is_paused: bool) -> None:
+        """A paused episode gets no answer until a later step."""
 
     def answer(self, answer: TurnAnswer) -> None: ...
 
@@ -41,11 +44,14 @@ class SingleTurn:
     def open_episodes(self) -> int:
         return len(self.playing)
 
-    def start(self, row: dict[str, Any], group: int) -> int:
+    def start(self, row: dict[str, Any], group: Hashable) -> int:
         episode = next(self.numbers)
         self.playing.add(episode)
         self.waiting.append(TurnRequest(episode, number=0, messages=None))
         return episode
+
+    def set_paused(self, number: int, is_paused: bool) -> None:
+        """A single turn holds nothing that another episode waits for."""
 
     def answer(self, answer: TurnAnswer) -> None:
         self.playing.discard(answer.episode)

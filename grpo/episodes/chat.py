@@ -10,12 +10,13 @@ from contextlib import suppress
 from typing import Any
 
 from grpo.data.messages import Messages, ToolSchemas, checked_messages
+from grpo.episodes.long_values import with_extra_keys_cut
 from grpo.episodes.protocol import Refusal, Reply, TurnAbandoned, TurnAnswer, TurnRequest
 from grpo.episodes.user_code import schema_of
 from grpo.types import LimitReachedError
 
 MOST_CHARACTERS_PER_TOKEN = 32  # a longer dialogue can't fit, and is not sent to the rank to be tokenized
-MOST_REFUSALS = 8  # in a row; an agent that keeps asking is then ended on that limit
+MOST_REFUSALS = 8  # one after another; an agent that keeps asking is then ended on that limit
 
 
 class Chat:
@@ -30,13 +31,14 @@ class Chat:
         give_up: Callable[[], None],
     ) -> None:
         self._episode = episode
-        self._max_characters = MOST_CHARACTERS_PER_TOKEN * max_total_tokens
+        self.max_characters = MOST_CHARACTERS_PER_TOKEN * max_total_tokens
         self._send = send
         self._open_address = open_address
         self._give_up = give_up
         self._numbers = itertools.count()
         self._waiting: dict[int, Future[Reply | Refusal]] = {}
-        self.refusals: list[Refusal] = []  # since the last reply
+        self.refusal: Refusal | None = None  # the latest, unless a request that was made after it has had a reply
+        self._refusals_in_a_row = 0  # requests that were under way together count once
         self.has_address = False
         self.has_ended = False
 
@@ -50,32 +52,31 @@ class Chat:
         self.has_address = True
         return self._open_address(self)
 
-    async def reply_to(
-        self,
-        messages: Sequence[Any],
-        tools: Sequence[Any] | None,
-        max_tokens: int | None = None,
-        stop: tuple[str, ...] = (),
-    ) -> Reply:
+    async def reply_to(self, messages: Sequence[Any], tools: Sequence[Any] | None, **options: Any) -> Reply:
+        """`options` are further fields of a TurnRequest."""
         if self.has_ended:
             raise RuntimeError("This episode has ended.")
-        request = TurnRequest(
-            self._episode, next(self._numbers), _plain_messages(messages), _plain_tools(tools), max_tokens, stop
-        )
+        plain_messages = with_extra_keys_cut(_plain_messages(messages), self.max_characters)
+        request = TurnRequest(self._episode, next(self._numbers), plain_messages, _plain_tools(tools), **options)
+        refusal_before = self.refusal
+        refusals_before = self._refusals_in_a_row
         answer = await self._answer_to(request)
         if isinstance(answer, Reply):
-            self.refusals = []
+            if self.refusal is refusal_before:
+                self.refusal = None
+            self._refusals_in_a_row = 0
             return answer
-        self.refusals.append(answer)
-        if len(self.refusals) >= MOST_REFUSALS:
+        self.refusal = answer
+        self._refusals_in_a_row = max(self._refusals_in_a_row, refusals_before + 1)
+        if self._refusals_in_a_row >= MOST_REFUSALS:
             self._give_up()
         if answer.ending == "error":
             raise ValueError(answer.why)
         raise LimitReachedError(answer.why)
 
     async def _answer_to(self, request: TurnRequest) -> Reply | Refusal:
-        characters = sum(len(message["content"]) for message in request.messages or [])
-        if characters > self._max_characters:
+        characters = _characters_of(request)
+        if characters > self.max_characters:
             await asyncio.sleep(0)
             return Refusal("max_tokens", f"The dialogue has {characters:,} characters: more than --max-total-tokens.")
         answer = Future[Reply | Refusal]()
@@ -98,6 +99,14 @@ class Chat:
         self.has_ended = True
         for request in list(self._waiting):
             self.deliver(TurnAnswer(self._episode, request, Refusal("error", "This episode has ended.")))
+
+
+def _characters_of(request: TurnRequest) -> int:
+    """Counts what every chat template shows."""
+    messages = request.messages or []
+    calls = [message["tool_calls"] for message in messages if "tool_calls" in message]
+    contents = sum(len(message["content"]) for message in messages)
+    return contents + len(json.dumps([calls, request.tools], ensure_ascii=False))
 
 
 def _plain_messages(messages: Sequence[Any]) -> Messages:

@@ -10,45 +10,18 @@ import secrets
 import socket
 import threading
 import time
-from typing import Any, Literal
+from typing import Any
 
-from aiohttp import web
-from pydantic import BaseModel, PositiveInt, ValidationError
+from aiohttp import HttpVersion11, web
 
 from grpo.episodes.chat import Chat
+from grpo.episodes.completion_request import CompletionRequest
 from grpo.episodes.protocol import Reply
 from grpo.types import LimitReachedError
 
 LARGEST_REQUEST = 1 << 30  # bytes; a dialogue that is too long ends its episode on the limit of tokens
 MOST_WAITING_CONNECTIONS = 4096
 KEEP_ALIVE_SECONDS = 20
-
-
-class CompletionRequest(BaseModel):
-    """Other fields are ignored. Temperature and the like are the run's, since the trainer must use the same."""
-
-    model: str = "policy"
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None = None
-    max_tokens: PositiveInt | None = None
-    max_completion_tokens: PositiveInt | None = None
-    stop: str | list[str] | None = None
-    stream: bool | None = False
-    stream_options: dict[str, Any] | None = None
-    # Any other value of these would have to constrain the sampling, or asks for what a reply does not have.
-    n: Literal[1] | None = None
-    tool_choice: Literal["auto", "none"] | None = None
-    response_format: dict[Literal["type"], Literal["text"]] | None = None
-    logprobs: Literal[False] | None = None
-
-    @property
-    def content_type(self) -> str:
-        return "text/event-stream" if self.stream else "application/json"
-
-    @property
-    def stops(self) -> tuple[str, ...]:
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return tuple(filter(None, stops))
 
 
 class Endpoint:
@@ -83,64 +56,61 @@ class Endpoint:
         model = {"id": "policy", "object": "model", "created": 0, "owned_by": "megatron-grpo"}
         return web.json_response({"object": "list", "data": [model]})
 
-    async def _complete(self, request: web.Request) -> web.StreamResponse:
+    async def _complete(self, request: web.Request) -> web.Response:
         chat = self.chats.get(request.match_info["secret"])
         if chat is None or chat.has_ended:
             return _no_such_episode()
         try:
-            asked = CompletionRequest.model_validate_json(await request.read())
-        except ValidationError as error:
-            first = error.errors()[0]
-            name = first["loc"][0] if first["loc"] else "The request"
-            return _error(400, f"{name} is not supported as it is given: {first['msg']}.", "invalid_request")
-        answering = asyncio.create_task(_response_to(asked, chat))
+            asked = CompletionRequest.read(await request.read())
+        except ValueError as error:
+            return _error(400, str(error), "invalid_request")
+        keeping_alive = asyncio.create_task(_keep_alive(request))
         try:
-            await asyncio.wait([answering], timeout=KEEP_ALIVE_SECONDS)
-            if answering.done():
-                return answering.result()
-            return await _keep_alive_until(answering, request, asked.content_type)
+            return await _response_to(asked, chat)
         finally:
-            answering.cancel()
+            keeping_alive.cancel()
 
 
 async def _response_to(asked: CompletionRequest, chat: Chat) -> web.Response:
-    tools = None if asked.tool_choice == "none" else asked.tools
-    max_tokens = asked.max_completion_tokens or asked.max_tokens
     try:
-        reply = await chat.reply_to(asked.messages, tools, max_tokens, asked.stops)
+        reply = await chat.reply_to(asked.messages, asked.tools, **asked.turn_options)
     except LimitReachedError as error:
         return _error(400, str(error), "context_length_exceeded")
     except (ValueError, RuntimeError) as error:
         return _error(400, str(error), "invalid_request")
-    completion = _completion_of(reply, asked.model)
+    completion = _completion_of(reply, asked)
     text = json.dumps(completion)
     if asked.stream:
         text = _as_events(completion, includes_usage=bool((asked.stream_options or {}).get("include_usage")))
     return _closing(web.Response(text=text, content_type=asked.content_type))
 
 
-async def _keep_alive_until(
-    answering: asyncio.Task[web.Response], request: web.Request, content_type: str
-) -> web.StreamResponse:
-    """Sends blank lines. A client that timed out would ask again, and so only short turns would be trained on."""
-    response = _closing(web.StreamResponse(headers={"Content-Type": content_type}))
-    await response.prepare(request)
-    while not answering.done():
-        await response.write(b"\n")
-        await asyncio.wait([answering], timeout=KEEP_ALIVE_SECONDS)
-    await response.write((answering.result().text or "").encode())
-    return response
+async def _keep_alive(request: web.Request) -> None:
+    """Sends interim responses, which restart a client's timeout and leave the final status open.
+
+    A client that timed out would ask again, and so only short turns would be trained on.
+    """
+    # Python's http.client, and so `requests`, skips only status 100. Node's `fetch` skips all but that one.
+    is_fetch = "Sec-Fetch-Mode" in request.headers
+    interim = b"HTTP/1.1 102 Processing\r\n\r\n" if is_fetch else b"HTTP/1.1 100 Continue\r\n\r\n"
+    while request.version >= HttpVersion11:
+        await asyncio.sleep(KEEP_ALIVE_SECONDS)
+        if request.transport:
+            request.transport.write(interim)
 
 
-def _closing[Response: web.StreamResponse](response: Response) -> Response:
+def _closing(response: web.Response) -> web.Response:
     """Agents seldom close their clients, and each would keep a socket at both ends."""
     response.force_close()
     return response
 
 
-def _completion_of(reply: Reply, model: str) -> dict[str, Any]:
+def _completion_of(reply: Reply, asked: CompletionRequest) -> dict[str, Any]:
     message = {"role": "assistant", "content": reply["content"]}
-    for call in reply.get("tool_calls", []):
+    calls = reply.get("tool_calls", [])
+    if asked.parallel_tool_calls is False:  # as vLLM's server does: the sampling is free, and the first call counts
+        calls = calls[:1]
+    for call in calls:
         function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
         message.setdefault("tool_calls", []).append(call | {"function": function})
     finish_reason = "tool_calls" if "tool_calls" in message else reply.finish_reason
@@ -148,7 +118,7 @@ def _completion_of(reply: Reply, model: str) -> dict[str, Any]:
         "id": f"chatcmpl-{secrets.token_hex(12)}",
         "object": "chat.completion",
         "created": int(time.time()),
-        "model": model,
+        "model": asked.model,
         "choices": [{"index": 0, "message": message, "finish_reason": finish_reason}],
         "usage": {
             "prompt_tokens": reply.prompt_tokens,

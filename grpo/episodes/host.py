@@ -14,8 +14,10 @@ from grpo.episodes.episode_setup import EpisodeSetup
 from grpo.episodes.hosted_episode import Addresses, HostedEpisode
 from grpo.episodes.loop_watch import LoopWatch
 from grpo.episodes.protocol import (
+    HEARTBEAT_SECONDS,
     CancelEpisode,
     EnvironmentsScored,
+    Heartbeat,
     ReleaseEnvironment,
     ScoreEnvironments,
     StartEpisode,
@@ -92,7 +94,10 @@ class Host:
     def _write(self) -> None:
         with contextlib.suppress(OSError):  # the rank has ended
             while True:
-                self.pipe.send(self.outbox.get())
+                try:
+                    self.pipe.send(self.outbox.get(timeout=HEARTBEAT_SECONDS))
+                except queue.Empty:
+                    self.pipe.send(Heartbeat())
 
     def _read(self) -> None:
         """In a thread, so that replies and cancellations arrive even while the event loop is blocked."""

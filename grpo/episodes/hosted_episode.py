@@ -107,15 +107,15 @@ class HostedEpisode:
             return self._finished(await self.thread.call(self.user_code.agent or self.tool_loop.play, row, self.chat))
         except BaseException as error:  # sys.exit() and a cancellation too
             # Through the address, a limit comes as whatever the agent's client makes of an HTTP error.
-            if self.chat.refusals and (self.chat.has_address or _comes_from_a_limit(error)):
+            if self.chat.refusal and (self.chat.has_address or _comes_from_a_limit(error)):
                 return self._finished(returned=None)
             return EpisodeFinished(self.number, "error", users_traceback(error), tool_errors=self.tool_loop.tool_errors)
 
     def _finished(self, returned: Any) -> EpisodeFinished:
         """If its last request was refused, that is how it has ended."""
         finished = EpisodeFinished(self.number, outcome=outcome_of(returned), tool_errors=self.tool_loop.tool_errors)
-        if self.chat.refusals:
-            finished = finished._replace(ending=self.chat.refusals[-1].ending, why=self.chat.refusals[-1].why)
+        if refusal := self.chat.refusal:
+            finished = finished._replace(ending=refusal.ending, why=refusal.why)
         if finished.outcome.failure and finished.ending in SCORED_ENDINGS:
             finished = finished._replace(ending="error", why=finished.outcome.failure)
         return finished

@@ -16,8 +16,10 @@ from grpo.rewards.serve import CallResult
 
 # An episode that ends in one of the first three ways is scored and trained on.
 Ending = Literal["done", "max_turns", "max_tokens", "timeout", "crash", "error", "prompt_too_long"]
-SCORED_ENDINGS = ("done", "max_turns", "max_tokens")
+LIMIT_ENDINGS = ("max_turns", "max_tokens")
+SCORED_ENDINGS = ("done", *LIMIT_ENDINGS)
 NO_OUTCOME = Outcome({}, {})
+HEARTBEAT_SECONDS = 0.25
 
 
 class Reply(dict[str, Any]):
@@ -77,6 +79,9 @@ class TurnRequest(NamedTuple):
     tools: ToolSchemas | None = None
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
+    may_call_tools: bool = True  # if not, the model still sees the tools, and all of its reply is text
+    template_args: dict[str, Any] | None = None  # that the agent counts on; they must be the run's
+    ignored_keys: tuple[str, ...] = ()  # the sampling settings that the agent gave, in whose place the run's hold
 
     @property
     def is_single_turn(self) -> bool:
@@ -115,4 +120,17 @@ class LoopBlocked(NamedTuple):
     where: str = ""
 
 
-AgentEvent = TurnRequest | TurnAbandoned | EpisodeFinished
+class Heartbeat(NamedTuple):
+    """A process that has nothing else to say sends these, unless some call holds its interpreter lock."""
+
+
+# From the rank's pool of processes
+
+
+class EpisodeRestarted(NamedTuple):
+    """The episode was lost with its process, and is played again from its start."""
+
+    episode: int
+
+
+AgentEvent = TurnRequest | TurnAbandoned | EpisodeFinished | EpisodeRestarted

@@ -10,8 +10,10 @@ from typing import Any
 from grpo.data.messages import Messages, ToolSchemas
 from grpo.episodes.chat import Chat
 from grpo.episodes.episode_thread import EpisodeThread
+from grpo.episodes.tool_results import check_has_text, text_of_result
 from grpo.episodes.user_code import UserCode, tool_methods
 from grpo.types import LimitReachedError
+from grpo.workers.child import LONGEST_ERROR, shortened
 
 
 class ToolLoop:
@@ -51,6 +53,7 @@ class ToolLoop:
         observation = await self.thread.call(self.environment.reset, **row)
         if observation is None:
             return
+        check_has_text("reset()", observation)
         if not isinstance(observation, str):
             raise TypeError(f"reset() must return text or None, not {observation!r:.80}")
         of_user = [message for message in messages if message["role"] == "user"]
@@ -66,19 +69,29 @@ class ToolLoop:
             if reply.call_error:
                 messages.append({"role": reply.error_role, "content": str({"error": reply.call_error})})
             elif "tool_calls" in reply:
-                messages += await asyncio.gather(*map(self._result_of, reply["tool_calls"]))
+                results = [self._result_of(call, chat.max_characters) for call in reply["tool_calls"]]
+                messages += await asyncio.gather(*results)
             else:
                 return
 
-    async def _result_of(self, call: dict[str, Any]) -> dict[str, Any]:
+    async def _result_of(self, call: dict[str, Any], max_characters: int) -> dict[str, Any]:
+        """The model is told of a call that raises. A result that can't be shown is no fault of its, and is raised."""
         name = call["function"]["name"]
         names = [schema["function"]["name"] for schema in self.schemas]
         try:
             if name not in names:
                 raise ValueError(f"There is no tool '{name}'. The tools are: {', '.join(names)}.")
             arguments = copy.deepcopy(call["function"]["arguments"])  # a tool may change them
-            content = str(await self.thread.call(self.functions[names.index(name)], **arguments))
+            result = await self.thread.call(self.functions[names.index(name)], **arguments)
         except (Exception, SystemExit) as error:
             self.tool_errors += 1
-            content = str({"error": str(error) or type(error).__name__})
+            content = str({"error": shortened(str(error), LONGEST_ERROR) or type(error).__name__})
+        else:
+            content = shortened(await self._text_of(name, result), max_characters)
         return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": content}
+
+    async def _text_of(self, name: str, result: Any) -> str:
+        """An object's `__str__` is users' code too, and so runs in the episode's thread."""
+        if isinstance(result, str | int | float):
+            return text_of_result(name, result)
+        return str(await self.thread.call(text_of_result, name, result))

@@ -9,6 +9,7 @@ from typing import Any
 
 from grpo.data.messages import ToolSchemas
 from grpo.episodes.episode_setup import EpisodeSetup
+from grpo.episodes.tool_results import ONLY_TEXT
 from grpo.types import PYTHON_LABEL
 from grpo.workers.loading import UserFile
 from megatron_bridge.errors import UserError
@@ -39,6 +40,9 @@ class UserCode:
         for name in names:
             if names.count(name) > 1:
                 raise UserError(f"Two tools are called {name}. Rename one.")
+        for function in (schema["function"] for schema in schemas):
+            if (kind := function.get("return", {}).get("type")) in ("image", "audio"):
+                raise UserError(f"The tool {function['name']} is declared to return an {kind} object. {ONLY_TEXT}")
         return schemas, has_own_reward
 
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from grpo.data.messages import Messages
 from grpo.episodes.dialogue import Dialogue
+from grpo.episodes.long_values import as_recorded
 from grpo.episodes.pieces import Piece
-from grpo.episodes.protocol import SCORED_ENDINGS, EpisodeFinished
+from grpo.episodes.protocol import LIMIT_ENDINGS, SCORED_ENDINGS, EpisodeFinished
 from grpo.rewards.pool import Score
 from grpo.rollout.scoring import CompletionToScore
 from grpo.rollout.turn_scheduler import LiveEpisode
@@ -42,6 +43,8 @@ def played_episode(episode: LiveEpisode, finished: EpisodeFinished, owner: int) 
     dialogue = episode.dialogue
     if not dialogue.turns:
         finished = _as_a_failure(finished)
+    lacks_own_reward = episode.players.setup.has_own_reward and not finished.outcome.numbers
+    is_stalled = finished.ending in LIMIT_ENDINGS and lacks_own_reward
     pieces = dialogue.pieces or [_piece_without_a_turn(dialogue)]
     rollouts = [_rollout(episode, piece, number) for number, piece in enumerate(pieces)]
 
@@ -52,9 +55,9 @@ def played_episode(episode: LiveEpisode, finished: EpisodeFinished, owner: int) 
     else:
         if dialogue.turns:
             messages = [*dialogue.turns[-1].context.messages, dict(dialogue.turns[-1].reply)]
-        counts = _counts(dialogue, finished)
+        counts = _counts(dialogue, finished, is_stalled)
         rollouts = [_with_text(replace(rollout, counts=counts), dialogue) for rollout in rollouts]
-        rollouts[-1] = replace(rollouts[-1], messages=messages)
+        rollouts[-1] = replace(rollouts[-1], messages=messages and as_recorded(messages))
         if finished.ending == "max_tokens":
             rollouts[-1] = replace(rollouts[-1], finish_reason="length")
 
@@ -68,7 +71,7 @@ def played_episode(episode: LiveEpisode, finished: EpisodeFinished, owner: int) 
         messages=messages and _after_the_prompt(messages, dialogue.prompt.messages),
         episode=finished.episode,
         own_outcome=finished.outcome,
-        met_a_limit=finished.ending in ("max_turns", "max_tokens"),
+        is_stalled=is_stalled,
         failure="" if finished.ending in SCORED_ENDINGS else f"The episode failed ({finished.ending}). {finished.why}",
     )
     return PlayedEpisode(rollouts, to_score)
@@ -131,7 +134,7 @@ def _with_text(rollout: Rollout, dialogue: Dialogue) -> Rollout:
     )
 
 
-def _counts(dialogue: Dialogue, finished: EpisodeFinished) -> EpisodeCounts:
+def _counts(dialogue: Dialogue, finished: EpisodeFinished, is_stalled: bool) -> EpisodeCounts:
     replies = [turn.reply for turn in dialogue.turns]
     malformed = sum(reply.call_error is not None for reply in replies)
     return EpisodeCounts(
@@ -140,6 +143,7 @@ def _counts(dialogue: Dialogue, finished: EpisodeFinished) -> EpisodeCounts:
         tool_errors=finished.tool_errors + malformed,
         longest_turn=max((reply.completion_tokens for reply in replies), default=0),
         ending=finished.ending,
+        stalled=is_stalled,
     )
 
 

@@ -13,7 +13,7 @@ from grpo.rollout.players import PlayersByTask
 from grpo.rollout.prompt_queue import Group
 from grpo.rollout.scheduling.load_model import LoadModel, RequestSizes
 from grpo.rollout.scheduling.moves import requests_to_give
-from grpo.rollout.scheduling.rank_reports import EpisodeKey, Move, RankReport
+from grpo.rollout.scheduling.rank_reports import EpisodeKey, Move, RankReport, ReportedReward
 from grpo.rollout.scoring import CompletionToScore, ScoredEpisode, Scoring
 from grpo.rollout.turn_scheduler import LiveEpisode, TurnScheduler
 from grpo.types import Completion
@@ -46,7 +46,7 @@ class RankShare:
         self.played: dict[EpisodeKey, PlayedEpisode] = {}
         self.scores: dict[EpisodeKey, Score] = {}  # of the played ones
         self.newly_played: list[EpisodeKey] = []
-        self.newly_scored: list[tuple[int, float | None]] = []
+        self.newly_scored: list[ReportedReward] = []
         self.outbox: dict[int, list[Letter]] = defaultdict(list)
 
     # Episodes
@@ -125,14 +125,14 @@ class RankShare:
         for key in sorted(self.live):
             self.turns.resume(self.live[key], step)
         self.newly_played = list(self.played)
-        self.newly_scored = [(group, score.reward) for (group, _), score in self.scores.items()]
+        self.newly_scored = [self.played[key].to_score.reported(score) for key, score in self.scores.items()]
 
     # Reports and letters
 
     def collect_scores(self) -> None:
-        for scored in self.scoring.take():
-            self.newly_scored.append((scored.group, scored.score.reward))
-            self._send(scored, scored.owner)
+        for completion, score in self.scoring.take():
+            self.newly_scored.append(completion.reported(score))
+            self._send(ScoredEpisode(completion.group, completion.sample, score), completion.owner)
 
     def report(self, load_model: LoadModel, is_told_to_stop: bool) -> tuple[RankReport, dict[int, list[Letter]]]:
         """With the letters to send, by rank."""

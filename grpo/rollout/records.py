@@ -79,6 +79,8 @@ def to_record(rollout: Rollout, advantage: float | None = None) -> dict[str, Any
     record |= {name: value for name, value in optional.items() if value is not None}
     if rollout.counts != EpisodeCounts():
         record |= rollout.counts._asdict()
+        if not rollout.counts.stalled:
+            del record["stalled"]
     if rollout.routed_experts is not None:
         record["routed_experts"] = base64.b64encode(rollout.routed_experts.astype(ROUTE_DTYPE).tobytes()).decode()
     return record
@@ -139,7 +141,8 @@ def _counts_of(values: dict[str, Any], record: RolloutRecord) -> EpisodeCounts:
         name: values[name] for name in ("turns", "tool_calls", "tool_errors") if _is_finite_number(values.get(name))
     }
     ending = values["ending"] if values.get("ending") in get_args(Ending) else "done"
-    return EpisodeCounts(**counts, longest_turn=record.longest_turn, ending=ending)
+    stalled = values.get("stalled") is True
+    return EpisodeCounts(**counts, longest_turn=record.longest_turn, ending=ending, stalled=stalled)
 
 
 def _kept_tokens_of(record: RolloutRecord, model: Architecture) -> KeptTokens | None:

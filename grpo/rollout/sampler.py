@@ -16,7 +16,7 @@ from grpo.rollout.scheduling.cluster import Cluster, ReplicaTraits
 from grpo.rollout.scheduling.group_progress import GroupProgress
 from grpo.rollout.scheduling.ledger import Ledger
 from grpo.rollout.scheduling.selection import ChosenGroups, StepGoal
-from grpo.rollout.scoring import report_failures
+from grpo.rollout.scoring import report_failures, with_stall_reward
 from grpo.rollout.turn_scheduler import TurnScheduler
 from grpo.rollout.vllm.engine import Engine
 from grpo.types import Forecast, Rollout
@@ -125,7 +125,7 @@ class Sampler:
         # Aborted groups are forgotten already. Those that never began go back to the data too.
         share.forget([group.id for group in ledger.groups.values() if group.id in drawn and not group.has_begun])
         unused = sorted(drawn - share.groups.keys())
-        rollouts, reward_timeouts = self._take(share, ledger.chosen, goal.step)
+        rollouts, reward_timeouts = self._take(share, ledger.chosen, goal)
         return SampledStep(
             rollouts=rollouts,
             unused=unused,
@@ -143,24 +143,44 @@ class Sampler:
             begun[group_id].add(sample)
         return [_progress_of(group, share.group_size, begun[group.id]) for group in share.groups.values()]
 
-    def _take(self, share: RankShare, chosen: ChosenGroups, step: int) -> tuple[list[Rollout], int]:
+    def _take(self, share: RankShare, chosen: ChosenGroups, goal: StepGoal) -> tuple[list[Rollout], int]:
         """This rank's rollouts of the chosen groups, and the calls of rewards that timed out."""
         number_of = {group.id: number for number, group in enumerate(chosen.finished)}
         keys = sorted((key for key in share.played if key[0] in number_of), key=lambda key: (number_of[key[0]], key[1]))
         reward_timeouts = report_failures([share.scores[key] for key in keys], share.players, self.world)
+        stall_rewards = _stall_rewards(chosen.finished, share.groups, goal)
         rollouts = []
-        for key in keys:
-            for rollout in share.played[key].scored(share.scores[key]):
+        for group_id, sample in keys:
+            played = share.played[group_id, sample]
+            score = share.scores[group_id, sample]
+            if played.to_score.is_stalled:
+                rewards = share.players[share.groups[group_id].prompt.task].rewards
+                score = with_stall_reward(score, stall_rewards[group_id], rewards)
+            for rollout in played.scored(score):
                 rollouts.append(
                     replace(
                         rollout,
                         group=number_of[rollout.group],
                         dropped=rollout.group in chosen.dropped,
-                        policy_versions=rollout.policy_versions if rollout.stale_mask(step).any() else None,
+                        policy_versions=rollout.policy_versions if rollout.stale_mask(goal.step).any() else None,
                     )
                 )
         share.forget(list(number_of))
         return rollouts, reward_timeouts
+
+
+def _stall_rewards(finished: list[GroupProgress], groups: dict[int, Group], goal: StepGoal) -> dict[int, float]:
+    """The own reward of each group's stalled episodes.
+
+    An evaluation takes the lowest of the whole data set, since a group there often has a single episode.
+    """
+    if not goal.is_evaluation:
+        return {group.id: group.stall_reward for group in finished}
+    lowest_of_task: dict[str, float] = defaultdict(float)
+    for group in finished:
+        task = groups[group.id].prompt.task
+        lowest_of_task[task] = min(lowest_of_task[task], group.stall_reward)
+    return {group.id: lowest_of_task[groups[group.id].prompt.task] for group in finished}
 
 
 def _progress_of(group: Group, size: int, begun: set[int]) -> GroupProgress:

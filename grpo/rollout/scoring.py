@@ -12,6 +12,7 @@ from grpo.rewards.pool import RewardPool, Score
 from grpo.rewards.trl_messages import with_parsed_messages
 from grpo.rollout.players import PlayersByTask
 from grpo.rollout.prompt_queue import Group
+from grpo.rollout.scheduling.rank_reports import ReportedReward
 from megatron_bridge.errors import UserError, counted
 from megatron_bridge.parallel.world import World
 
@@ -34,14 +35,16 @@ class CompletionToScore(NamedTuple):
     messages: Messages | None  # all after the prompt; None for a single turn
     episode: int  # its number on its owner
     own_outcome: Outcome
-    met_a_limit: bool
+    is_stalled: bool  # it ended on a limit, and its agent or environment gave no reward
     failure: str  # why the episode has failed, and is not to be scored
+
+    def reported(self, score: Score) -> ReportedReward:
+        return ReportedReward(self.group, score.reward, self.own_outcome.numbers.get("score", 0.0), self.is_stalled)
 
 
 class ScoredEpisode(NamedTuple):
     group: int
     sample: int
-    owner: int
     score: Score
 
 
@@ -79,16 +82,15 @@ class Scoring:
         while wait([call.scores for call in self.calls], timeout=STOP_POLL_SECONDS).not_done and not should_stop():
             pass
 
-    def take(self) -> list[ScoredEpisode]:
+    def take(self) -> list[tuple[CompletionToScore, Score]]:
         """Those that have been scored since the last call."""
-        scored = []
+        scored: list[tuple[CompletionToScore, Score]] = []
         under_way = []
         for call in self.calls:
-            if not call.scores.done():
+            if call.scores.done():
+                scored += zip(call.completions, call.scores.result(), strict=True)
+            else:
                 under_way.append(call)
-                continue
-            for completion, score in zip(call.completions, call.scores.result(), strict=True):
-                scored.append(ScoredEpisode(completion.group, completion.sample, completion.owner, score))
         self.calls = under_way
         return scored
 
@@ -139,10 +141,18 @@ class Scoring:
 
 
 def _own_outcome(completion: CompletionToScore, rewards: RewardPool) -> Outcome:
-    """An episode that ends on a limit is trained on. If nothing at all gives it a reward, that is 0."""
-    if completion.met_a_limit and not completion.own_outcome.numbers and not rewards.settings.reward:
-        return Outcome({"score": 0.0}, {})
+    """A stalled episode is trained on even if no reward is named. It has 0 until `with_stall_reward` lowers that."""
+    if completion.is_stalled and not rewards.settings.reward:
+        return completion.own_outcome._replace(numbers={"score": 0.0})
     return completion.own_outcome
+
+
+def with_stall_reward(score: Score, stall_reward: float, rewards: RewardPool) -> Score:
+    """The score of a stalled episode, once the other episodes have settled its own reward."""
+    if score.reward is None or not stall_reward:
+        return score
+    own_name = rewards.names[-1]
+    return score._replace(reward=score.reward + stall_reward, parts=score.parts | {own_name: stall_reward})
 
 
 def report_failures(scores: list[Score], players: PlayersByTask, world: World) -> int:

@@ -15,6 +15,7 @@ OUR_FRAMES = (
     *(os.path.join(os.path.dirname(inspect.__file__), name) for name in ("importlib", "asyncio", "concurrent")),
     "<frozen",
 )
+LONGEST_ERROR = 4000  # characters of an exception's text, or of its traceback
 
 
 def connect_to_rank(before_ending: Sequence[Callable[[], None]] = ()) -> Connection:
@@ -27,10 +28,21 @@ def connect_to_rank(before_ending: Sequence[Callable[[], None]] = ()) -> Connect
 
 
 def users_traceback(error: BaseException) -> str:
-    """Without our own frames."""
+    """Without our own frames, and of a bounded length."""
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(OUR_FRAMES)]
-    return "".join(report.format()).rstrip()
+    # Each part is cut first, so that a long message does not push out the exception's name.
+    parts = [shortened(part, LONGEST_ERROR // 3) for part in report.format()]
+    return shortened("".join(parts).rstrip(), LONGEST_ERROR)
+
+
+def shortened(text: str, most_characters: int) -> str:
+    """A longer text keeps its beginning and its end, and says how long it was."""
+    if len(text) <= most_characters:
+        return text
+    note = f" [... cut from {len(text):,} characters ...] "
+    kept = max(most_characters - len(note), 0)
+    return text[: kept // 2] + note + text[len(text) - (kept - kept // 2) :]
 
 
 def _end_with(parent: int, before_ending: Sequence[Callable[[], None]]) -> None:

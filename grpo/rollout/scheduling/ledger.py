@@ -83,9 +83,9 @@ class Ledger:
             for group_id, tokens in report.played:
                 self.groups[group_id].lengths.append(tokens)
                 self.groups[group_id].judge(needs_unequal_rewards)
-            for group_id, reward in report.scored:
-                self.groups[group_id].rewards.append(reward)
-                self.groups[group_id].judge(needs_unequal_rewards)
+            for scored in report.scored:
+                self.groups[scored.group].rewards.append(scored)
+                self.groups[scored.group].judge(needs_unequal_rewards)
 
     def _select(self) -> list[int]:
         """Opens and closes groups. Returns those that are aborted."""

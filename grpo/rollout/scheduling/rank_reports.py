@@ -17,10 +17,19 @@ class Load(NamedTuple):
     seconds: float = 0  # that they are expected to add to the replica's steps from now on
 
 
+class ReportedReward(NamedTuple):
+    """What the scheduler learns of a scored episode."""
+
+    group: int
+    reward: float | None
+    own_reward: float = 0.0  # the part of it that the agent or the environment gave
+    is_stalled: bool = False  # it ended on a limit without that part, which its group has yet to settle
+
+
 class RankReport(NamedTuple):
     load: Load
     played: list[tuple[int, int]]  # since the last report: each episode's group, and its sampled tokens
-    scored: list[tuple[int, float | None]]  # the same, with its reward
+    scored: list[ReportedReward]  # since the last report
     open_episodes: int = 0  # as --max-concurrent-episodes counts them
     is_closing: bool = False  # an episode has ended, and its environment is not yet closed
     is_told_to_stop: bool = False

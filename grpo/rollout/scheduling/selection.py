@@ -13,11 +13,15 @@ SHARE_BOUNDS = (0.05, 0.98)
 
 @dataclass(frozen=True, kw_only=True)
 class StepGoal:
-    step: int
+    step: int  # 0 for an evaluation
     groups: int  # to train on
     group_size: int
     extra_rounds: int = 0  # dynamic sampling may judge so many times `groups` more
     max_staleness: int = 0  # a group may be trained on so many steps after the one in which it began
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.step == 0
 
     @property
     def needs_unequal_rewards(self) -> bool:

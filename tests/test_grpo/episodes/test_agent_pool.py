@@ -1,16 +1,26 @@
 """Users' code can't take the run down, or hold up other episodes."""
 
+import contextlib
 import gc
 import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import chats
 import runs
 from chats import CODE, call
+from grpo.episodes import agent_pool
+from grpo.episodes.agent_pool import AgentPool
+from grpo.episodes.isolation import Restart, plan_restarts
+from grpo.episodes.protocol import EpisodeFinished
+from grpo.rollout.records import to_line, to_record
 from grpo.rollout.scoring import RewardsFailedError
+from grpo.rollout.seeds import request_seed
 from grpo.types import StoppedError
 
 TIMEOUT = 4
@@ -32,18 +42,26 @@ def acts(*ways):
 def test_what_goes_wrong_in_one_episode_stays_there(chat_model, notes):
     """All in one process."""
     scripts = acts("raise", "exit", "hang", "block", "huge", "large", "half", "bad reset", "well")
+    scripts |= acts("long error", "long reset", "picture reset", "picture")
     scripts["async block"] = [call("block", seconds=2), "7"]
     settings = dict(env=f"{CODE}:Unruly", episode_timeout=TIMEOUT, episode_workers=1)
+    errors = ("bad reset", "long reset", "picture", "picture reset")
     played = {case: rollout for case, (rollout,) in chats.play(chat_model, scripts, **settings).items()}
 
     endings = {case: rollout.counts.ending for case, rollout in played.items() if rollout.counts.ending != "done"}
-    assert endings == {"hang": "timeout", "huge": "max_tokens", "large": "max_tokens", "bad reset": "error"}
+    too_long = dict.fromkeys(("huge", "large", "long error"), "max_tokens")
+    assert endings == {"hang": "timeout"} | dict.fromkeys(errors, "error") | too_long
     # Only the environment scores.
     rewards = {case: rollout.reward for case, rollout in played.items()}
-    assert rewards == dict.fromkeys(scripts, 0.25) | {"hang": None, "bad reset": None}
+    assert rewards == dict.fromkeys(scripts, 0.25) | dict.fromkeys(("hang", *errors))
     assert "disk full" in played["raise"].completion and played["exit"].counts.tool_errors == 1
     assert "no such level" in played["bad reset"].reward_info["failure"] and not played["bad reset"].loss_mask.any()
     assert played["huge"].finish_reason == "length" and len(played["huge"].completion_ids) < 100
+    assert max(len(to_line(to_record(rollout))) for rollout in played.values()) < 20_000
+    assert "KeyError: 'xxx" in played["long reset"].reward_info["failure"]
+    assert "The tool act returned binary data" in played["picture"].reward_info["failure"]
+    assert "reset() returned an image" in played["picture reset"].reward_info["failure"]
+    assert "PNG" not in played["picture"].completion
 
     assert sorted(case for _, case in notes("close")) == sorted(scripts)
     scored = {case: when for when, case in notes("reward")}
@@ -61,6 +79,107 @@ def test_a_crash_ends_only_its_process_and_the_next_round_has_another(chat_model
             assert endings == dict.fromkeys(scripts, "done") | {"crash": "crash", "jam": "timeout"}
     assert [case for _, case in notes("close")].count("jam") == 2
     assert "Async code blocks the other episodes" in caplog.text and "time.sleep(1000)" in caplog.text
+
+
+@pytest.mark.parametrize(("culprit", "ending"), [("crash", "crash"), ("freeze", "timeout")])
+def test_only_the_episode_that_takes_its_process_down_is_left_out(chat_model, notes, monkeypatch, culprit, ending):
+    """The bystanders are in a tool at the time, after a turn that must not be in their records twice."""
+    monkeypatch.setattr(agent_pool, "LEAST_FROZEN_SECONDS", 2)
+    slow = call("act", how="slow")
+    scripts = {"first": [slow, "7"], **acts(culprit), "second": [slow, "7"]}
+    settings = dict(env=f"{CODE}:Unruly", episode_timeout=3, episode_workers=1, max_turns=2)
+    played = {case: rollout for case, (rollout,) in chats.play(chat_model, scripts, **settings).items()}
+    assert (played[culprit].reward, played[culprit].counts.ending) == (None, ending)
+    for bystander in (played["first"], played["second"]):
+        assert (bystander.reward, bystander.counts.ending) == (0.25, "done")
+        assert chats.text_of(chats.sampled(bystander)) == f"{slow}{chats.END}7{chats.END}"
+    assert [case for _, case in notes("reset")].count(culprit) in (2, 3)  # among 3 episodes, perhaps among 2, and alone
+
+
+def test_a_group_whose_environments_a_reward_reads_is_played_again_together(chat_model, notes):
+    """Sample 1 crashes once the others have finished, and so takes their environments with it."""
+    settings = dict(env=f"{CODE}:Unruly", reward=f"{CODE}:live_environments", group_size=3, episode_workers=1)
+    with chats.player(chat_model, {"q": ["7"]}, **settings) as play_round:
+        engine = play_round.engine
+        reply_to = engine.reply_to
+        culprits_seeds = [request_seed(0, step=1, group=0, sample=1, turn=turn) for turn in range(2)]
+
+        def reply_by_seed(request):
+            is_culprit = request.seed in culprits_seeds
+            engine.scripts = {"q": [call("act", how="slow"), call("act", how="crash")] if is_culprit else ["7"]}
+            return reply_to(request)
+
+        engine.reply_to = reply_by_seed
+        rollouts = play_round()["q"]
+    assert [rollout.counts.ending for rollout in rollouts] == ["done", "crash", "done"]
+    assert [rollout.reward for rollout in rollouts] == [2.25, None, 2.25]
+
+
+@given(
+    group_sizes=st.lists(st.integers(1, 4), min_size=1, max_size=5),
+    keeps_groups_whole=st.booleans(),
+    workers=st.integers(1, 8),
+    random=st.randoms(use_true_random=False),
+)
+def test_the_search_finds_every_culprit_and_no_other_whoever_is_suspected(
+    group_sizes, keeps_groups_whole, workers, random
+):
+    class Played:
+        def __init__(self, number, group):
+            self.number = number
+            self.group = group
+            self.is_culprit = random.random() < 0.2
+
+        @property
+        def is_suspect(self):
+            return random.random() < 0.3
+
+    groups = [group for group, size in enumerate(group_sizes) for _ in range(size)]
+    episodes = [Played(number, group) for number, group in enumerate(groups)]
+    setup = SimpleNamespace(environment_rewards=keeps_groups_whole, settings=SimpleNamespace(episode_workers=workers))
+    blamed = []
+    finished = []
+    restarts = [Restart(episodes)]
+    for processes, restart in enumerate(restarts, 1):
+        assert processes <= 4 * len(episodes)
+        culprits = [episode for episode in restart.episodes if episode.is_culprit]
+        if not culprits:
+            finished.append(restart.episodes)
+            continue
+        if restart.is_one_at_a_time or len(restart.episodes) == 1:
+            blamed.append(culprits[0])
+        if others := [episode for episode in restart.episodes if episode not in blamed]:
+            restarts += plan_restarts(others, SimpleNamespace(plays_one_at_a_time=restart.is_one_at_a_time), setup)
+    assert set(blamed) == {episode for episode in episodes if episode.is_culprit}
+    assert len(blamed) + sum(map(len, finished)) == len(episodes)
+    if keeps_groups_whole:
+        groups_by_process = [group for together in finished for group in {episode.group for episode in together}]
+        assert len(groups_by_process) == len(set(groups_by_process))
+
+
+def test_paused_episodes_keep_no_others_from_being_played_again(chat_model):
+    """Else an evaluation would wait for episodes that go on only after it."""
+
+    async def agent(row, chat):
+        import os
+
+        if row["crashes"]:
+            os._exit(9)
+        await chat([{"role": "user", "content": "q"}])
+
+    (task,) = chats.prepare(chat_model, ["q"], agent=agent, episode_workers=1).mixture.training
+    with contextlib.closing(AgentPool(task.episodes, workers=1)) as pool:
+        paused = [pool.start({"crashes": True}, group=0) for _ in range(2)]
+        for number in paused:
+            pool.set_paused(number, True)
+        while not pool.restarts:
+            pool.events(0.1)
+        bystander, culprit = (pool.start({"crashes": crashes}, group=1) for crashes in (False, True))
+        finished = []
+        while not finished:
+            finished = [event[:2] for event in pool.events(0.1) if isinstance(event, EpisodeFinished)]
+        assert finished == [(culprit, "crash")]
+        assert [pool.episodes[number].stage for number in (*paused, bystander)] == ["waiting", "waiting", "playing"]
 
 
 def test_a_run_in_which_most_episodes_fail_says_why(chat_model):

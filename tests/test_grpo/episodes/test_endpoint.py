@@ -4,14 +4,19 @@ import asyncio
 import json
 import re
 import time
+import urllib.error
+import urllib.request
 
 import openai
 import pytest
+import transformers as hf
 
 import chats
-from chats import END, END_ID, TOKENS, call, sampled, text_of
+from chats import END, END_ID, START, TOKENS, call, sampled, text_of
 from grpo.episodes import endpoint
+from grpo.episodes.completion_request import CompletionRequest
 from grpo.episodes.protocol import Reply
+from grpo.types import LimitReachedError
 
 TOOLS = [{"type": "function", "function": {"name": "echo", "description": "Echo.", "parameters": {}}}]
 CALL = '<tool_call>{"arguments":{"text":"hi"},"name":"echo"}</tool_call>'  # not as the template would write it
@@ -22,6 +27,9 @@ SCRIPTS = {
     "limit": ["7"],
     "refused": ["7"],
     "address": ["7"],
+    "no calls": [CALL],
+    "first call": [CALL + call("echo", text="ho"), "7"],
+    "template": ["7"],
 }
 
 
@@ -58,6 +66,17 @@ def played(chat_model):
                 {"role": "user", "content": [{"type": "text", "text": "on"}]},
             ]
             seen["replies"] = [messages[1].content, ask(max_tokens=1).choices[0].finish_reason]
+        elif row["case"] == "no calls":
+            choice = ask(tools=TOOLS, tool_choice="none").choices[0]
+            seen["reply"] = [choice.finish_reason, choice.message.content, choice.message.tool_calls]
+        elif row["case"] == "first call":
+            message = ask(tools=TOOLS, parallel_tool_calls=False).choices[0].message
+            seen["arguments"] = [made.function.arguments for made in message.tool_calls]
+            messages += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "hi"}]
+            ask(tools=TOOLS)
+        elif row["case"] == "template":
+            bodies = [{"chat_template_kwargs": {"add_generation_prompt": value}} for value in (False, True)]
+            seen["statuses"] = [status_of(lambda body=body: ask(extra_body=body)) for body in bodies]
         elif row["case"] == "limit":
             while True:
                 ask()
@@ -78,9 +97,10 @@ def played(chat_model):
         patch.setenv("HTTP_PROXY", "http://127.0.0.1:0")  # no port at all: a request that went there would fail
         for name in ("no_proxy", "NO_PROXY"):
             patch.delenv(name, raising=False)
-        with chats.player(chat_model, SCRIPTS, agent=agent, max_turns=3, episode_workers=1) as play_round:
+        settings = dict(max_turns=3, episode_workers=1, chat_template_args={"add_generation_prompt": True})
+        with chats.player(chat_model, SCRIPTS, agent=agent, **settings) as play_round:
             play_round()
-            return play_round()
+            return play_round() | {"warnings": play_round.agents.warnings}
 
 
 @pytest.mark.parametrize(("case", "content"), [("tools", ""), ("stream", "so")])
@@ -108,6 +128,49 @@ def test_what_would_change_the_sampling_is_refused(played):
         assert status == 400 and f"{name} is not supported" in message
 
 
+def test_with_tool_choice_none_the_model_sees_the_tools_and_its_reply_is_text(played):
+    (rollout,) = played["no calls"]
+    assert rollout.prompt.startswith(f"{START}system\nEcho.{END}")
+    assert rollout.reward_info["episode/reply"] == ["stop", CALL, None]
+
+
+def test_without_parallel_calls_the_first_counts_and_the_model_sees_only_that_afterwards(played, chat_model):
+    calling, answering = played["first call"]
+    assert answering.reward_info["episode/arguments"] == [json.dumps({"text": "hi"})]
+    assert text_of(sampled(calling)) == SCRIPTS["first call"][0] + END
+    tokenizer = hf.AutoTokenizer.from_pretrained(chat_model)
+    served = tokenizer.apply_chat_template(answering.messages[:-1], tools=TOOLS, add_generation_prompt=True)
+    assert answering.prompt_ids.tolist() == served["input_ids"] and answering.prompt.count("<tool_call>") == 1
+
+
+def test_a_template_argument_must_be_the_runs_and_a_sampling_setting_is_named(played):
+    (status, message), of_the_runs_value = played["template"][0].reward_info["episode/statuses"]
+    assert status == 400 and "add_generation_prompt" in message and "--chat-template-args" in message
+    assert of_the_runs_value is None
+    assert "An agent's request sets 'temperature', which is ignored." in played["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("key", "refused", "accepted"),
+    [
+        ("functions", [{"name": "echo"}], None),
+        ("function_call", "auto", None),
+        ("logit_bias", {"7": 100}, {}),
+        ("modalities", ["audio"], ["text"]),
+        ("top_logprobs", 2, 0),
+        ("stop_token_ids", [7], []),
+        ("structured_outputs", {"regex": "7"}, None),
+        ("continue_final_message", True, False),
+        ("max_token", 5, None),
+    ],
+)
+def test_a_key_that_is_not_honoured_is_refused_by_name(key, refused, accepted):
+    request = {"messages": [{"role": "user", "content": "q"}], "user": "me", "seed": 1}
+    assert CompletionRequest.read(json.dumps(request | {key: accepted})).turn_options["ignored_keys"] == ("seed",)
+    with pytest.raises(ValueError, match=f"^{key} is not supported"):
+        CompletionRequest.read(json.dumps(request | {key: refused}))
+
+
 def test_an_address_is_secret_and_ends_with_its_episode(played):
     info = played["address"][0].reward_info
     guessed, of_the_last_round, own = info["episode/statuses"]
@@ -120,7 +183,7 @@ def test_a_turn_may_take_longer_than_the_clients_timeout(stream, monkeypatch):
     class SlowChat:
         has_ended = False
 
-        async def reply_to(self, *_):
+        async def reply_to(self, *_, **_options):
             await asyncio.sleep(3)
             return Reply(role="assistant", content="at last")
 
@@ -130,3 +193,28 @@ def test_a_turn_may_take_longer_than_the_clients_timeout(stream, monkeypatch):
     with openai.OpenAI(base_url=address, api_key="any", timeout=2, max_retries=0) as client:
         answer = client.chat.completions.create(model="any", messages=[], stream=stream)
         assert (next(answer).choices[0].delta if stream else answer.choices[0].message).content == "at last"
+
+
+@pytest.mark.parametrize(
+    ("error", "code"), [(LimitReachedError, "context_length_exceeded"), (ValueError, "invalid_request")]
+)
+def test_an_error_after_a_long_wait_is_raised_as_it_is_at_once(error, code, monkeypatch):
+    class RefusingChat:
+        has_ended = False
+
+        async def reply_to(self, *_, **_options):
+            await asyncio.sleep(0.2)
+            raise error("no more")
+
+    monkeypatch.setattr(endpoint, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    address = endpoint.Endpoint().open(RefusingChat())
+    with openai.OpenAI(base_url=address, api_key="any", max_retries=0) as client:
+        for stream in (False, True):
+            with pytest.raises(openai.BadRequestError, match="no more") as raised:
+                client.chat.completions.create(model="any", messages=[], stream=stream)
+            assert raised.value.code == code
+    with pytest.raises(urllib.error.HTTPError, match="400") as raised:
+        urllib.request.urlopen(f"{address}/chat/completions", data=b'{"messages": []}')
+    with raised.value as response:
+        assert json.load(response)["error"]["code"] == code

@@ -13,7 +13,7 @@ from grpo.rollout.scheduling.group_progress import GroupProgress
 from grpo.rollout.scheduling.ledger import Ledger
 from grpo.rollout.scheduling.load_model import LoadModel, RequestSizes
 from grpo.rollout.scheduling.moves import requests_to_give
-from grpo.rollout.scheduling.rank_reports import Load, RankReport
+from grpo.rollout.scheduling.rank_reports import Load, RankReport, ReportedReward
 from grpo.rollout.scheduling.selection import StepGoal
 from grpo.types import Forecast
 from scripts.bench_scheduling.__main__ import COST
@@ -50,7 +50,7 @@ def tell(ledger, played=(), scored=(), loads=(), open_episodes=0):
 
 
 def finish(ledger, group, rewards):
-    return tell(ledger, [(group, 10)] * len(rewards), [(group, reward) for reward in rewards])
+    return tell(ledger, [(group, 10)] * len(rewards), [ReportedReward(group, reward) for reward in rewards])
 
 
 def started(orders):

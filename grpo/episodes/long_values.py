@@ -1,0 +1,31 @@
+"""Bounds on what an agent adds to a message beside its text. No limit of tokens covers what a template leaves out."""
+
+import json
+from typing import Any
+
+from grpo.data.messages import Messages
+from grpo.workers.child import shortened
+
+LONGEST_RECORDED_EXTRA = 10_000  # characters of each further key of a message, in a rollout's record
+_LIMITED_BY_TOKENS = ("content", "tool_calls")
+_THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+def with_extra_keys_cut(messages: Messages, most_characters: int, whole: tuple[str, ...] = ()) -> Messages:
+    """A value that is too long becomes shortened text. The keys in `whole` stay as they are."""
+    kept = (*_LIMITED_BY_TOKENS, *whole)
+    return [
+        {key: value if key in kept else _cut(value, most_characters) for key, value in message.items()}
+        for message in messages
+    ]
+
+
+def as_recorded(messages: Messages) -> Messages:
+    return with_extra_keys_cut(messages, LONGEST_RECORDED_EXTRA, whole=_THINKING_KEYS)
+
+
+def _cut(value: Any, most_characters: int) -> Any:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if len(text) > most_characters:
+        return shortened(text, most_characters)
+    return value

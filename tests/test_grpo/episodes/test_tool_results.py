@@ -1,0 +1,121 @@
+"""The text that the model is shown of a tool's result."""
+
+import datetime
+import enum
+import io
+import subprocess
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from mcp.types import ImageContent
+from PIL import Image
+
+import chats
+import grpo
+from grpo.episodes.tool_results import text_of_result
+from grpo.workers.child import shortened
+
+PICTURE = Image.new("RGB", (2, 2))
+
+
+def png():
+    file = io.BytesIO()
+    PICTURE.save(file, "png")
+    return file.getvalue()
+
+
+@dataclass(slots=True)
+class Observation:
+    screen: Any
+
+
+class Opaque:
+    pass
+
+
+class Described:
+    def __init__(self):
+        self.picture = PICTURE
+
+    def __str__(self):
+        return "a black square, width=2"
+
+
+REFUSED = {
+    "pillow": (PICTURE, "an image"),
+    "file's bytes": (png(), "binary data"),
+    "pixels": (np.asarray(PICTURE), "an image"),
+    "TRL's part": ([{"type": "text", "text": "See:"}, {"type": "image", "image": PICTURE}], "an image"),
+    "OpenAI's part": ([{"type": "image_url", "image_url": {"url": "a.png"}}], "an image"),
+    "MCP's part": ([ImageContent(type="image", data="AAAA", mimeType="image/png")], "an image"),
+    "audio part": ([{"type": "input_audio", "input_audio": {"data": "AAAA"}}], "audio"),
+    "data address": ("data:image/png;base64,AAAA", "an image"),
+    "in a dict": ({"steps": [(1, PICTURE)]}, "an image"),
+    "in a dataclass": (Observation(PICTURE), "an image"),
+    "in a process's output": (subprocess.CompletedProcess("draw", 0, png()), "binary data"),
+    "plain object": (Opaque(), "an object of type Opaque"),
+    "no repr of its own": ([Described()], "an object of type Described"),
+    "generator": ((number for number in range(3)), "an object of type generator"),
+    "buffer": (io.BytesIO(), "an object of type BytesIO"),
+    "function": (png, "an object of type function"),
+    "large array": (np.zeros((50, 50)), r"an array of shape \(50, 50\)"),
+    "large tensor": (torch.zeros(2000), r"an array of shape \(2000,\)"),
+}
+AS_PYTHON_PRINTS_THEM = [
+    None,
+    Fraction(1, 3),
+    Described(),
+    Observation("<function f at 0x7f00>"),
+    {"stdout": "<map object at 0x7f00>", "raw": b"ok"},
+    [{"type": "image", "url": "cat.png", "title": "A cat"}],
+    [datetime.date(2024, 5, 3), Path("a"), enum.Enum("Colour", "RED").RED, np.float32(2), range(3)],
+    np.eye(2),
+]
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_result_whose_text_would_not_show_it_is_refused(case):
+    result, cause = REFUSED[case]
+    with pytest.raises(TypeError, match=f"^The tool look returned {cause}.*text only"):
+        text_of_result("look", result)
+
+
+def test_other_results_are_shown():
+    assert [text_of_result("look", result) for result in AS_PYTHON_PRINTS_THEM] == list(map(str, AS_PYTHON_PRINTS_THEM))
+    assert text_of_result("look", "é\n".encode()) == "é\n"
+    assert text_of_result("look", [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]) == "one\ntwo"
+    cycle = [1]
+    cycle.append(cycle)
+    assert text_of_result("look", cycle) == "[1, [...]]"
+
+
+@given(
+    st.recursive(
+        st.none() | st.booleans() | st.floats() | st.text("ab<> "),
+        lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["type", "url", "a"]), inner),
+        max_leaves=8,
+    )
+)
+def test_plain_data_is_shown_as_trl_shows_it(result):
+    assert text_of_result("look", result) == str(result)
+
+
+@given(st.text(max_size=200), st.integers(50, 100))
+def test_a_text_is_cut_to_the_limit_and_keeps_both_ends(text, limit):
+    cut = shortened(text, limit)
+    assert len(cut) == min(len(text), limit) and (cut[:5], cut[-5:]) == (text[:5], text[-5:])
+
+
+def test_a_tool_that_is_declared_to_return_an_image_is_refused_at_the_launch(chat_model):
+    def look() -> Image.Image:
+        """Look."""
+
+    with pytest.raises(grpo.UserError, match="The tool look is declared to return an image"):
+        chats.prepare(chat_model, ["q"], tools=[look])
