@@ -103,6 +103,7 @@ class EpisodeCounts(NamedTuple):
     tool_errors: int = 0  # calls that were malformed, or failed
     longest_turn: int | None = None  # in tokens; None where there is only one
     ending: str = "done"
+    stalled: bool = False  # it ended on a limit without its own reward, and was given the lowest of others
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ from grpo.rollout.scheduling.group_progress import GroupProgress
 from grpo.rollout.scheduling.ledger import Ledger
 from grpo.rollout.scheduling.load_model import RequestSizes
 from grpo.rollout.scheduling.moves import requests_to_give
-from grpo.rollout.scheduling.rank_reports import Orders, RankReport
+from grpo.rollout.scheduling.rank_reports import Orders, RankReport, ReportedReward
 from grpo.rollout.scheduling.selection import StepGoal
 from grpo.types import Forecast
 
@@ -220,7 +220,7 @@ class SimulatedRun:
                 with self._timed() if rank == 0 else contextlib.nullcontext():
                     load = ledger.load_model.load_of(RequestSizes(own["prompt"], own["sampled"]))
                 played = [(int(request["group"]), int(request["length"])) for request in finished]
-                scored = [(int(request["group"]), self._reward(request)) for request in finished]
+                scored = [ReportedReward(int(request["group"]), self._reward(request)) for request in finished]
                 reports.append(RankReport(load, played, scored, open_episodes=len(own)))
             engine.finished = []
         return reports
