@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from grpo.config.secrets import without_secrets
 from grpo.data.messages import Messages, ToolSchemas
 from grpo.episodes.chat import Chat
 from grpo.episodes.episode_thread import EpisodeThread
@@ -85,7 +86,8 @@ class ToolLoop:
             result = await self.thread.call(self.functions[names.index(name)], **arguments)
         except (Exception, SystemExit) as error:
             self.tool_errors += 1
-            content = str({"error": shortened(str(error), LONGEST_ERROR) or type(error).__name__})
+            why = without_secrets(shortened(str(error), LONGEST_ERROR))
+            content = str({"error": why or type(error).__name__})
         else:
             content = shortened(await self._text_of(name, result), max_characters)
         return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": content}

@@ -71,7 +71,9 @@ def _evaluate_on_one_engine(models: list[ModelLaunch], machine: Machine, world: 
             for model in models:
                 with showing_progress(f"Loading {model.candidate.name}"):
                     engine.update_weights(_weights_of(model, world.device))
-                episodes = all_gather_episodes(sampler.sample(prompts, players, step=0, evaluated_step=model.candidate.step or 0), world)
+                episodes = all_gather_episodes(
+                    sampler.sample(prompts, players, step=0, evaluated_step=model.candidate.step or 0), world
+                )
                 yield Evaluated(model.candidate, [(prompt.task, prompt.row_number) for prompt in prompts], episodes)
 
 

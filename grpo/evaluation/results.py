@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from grpo.evaluation.candidates import Candidate
 from grpo.evaluation.intervals import estimate_difference, estimate_mean
-from grpo.rollout.statistics import held_out_scores, reward_of_a_failure
+from grpo.rollout.statistics import has_failed, held_out_scores, reward_of_a_failure
 from grpo.types import Episode
 
 PromptId = tuple[str, int]  # the name of its set, and its row there
@@ -30,7 +30,7 @@ def compare(models: list[Evaluated], samples: int, lowest_reward: float) -> list
     for model, scores in zip(models, all_scores, strict=True):
         baseline = all_scores[0] if results else None
         result = {"model": model.candidate.name, "step": model.candidate.step, "samples": samples}
-        result["failures"] = sum(episode.reward is None for episode in model.episodes)
+        result["failures"] = sum(map(has_failed, model.episodes))
         result |= _summary(scores, baseline)
         sets = dict.fromkeys(name for name, _ in scores)
         if len(sets) > 1:

@@ -5,6 +5,8 @@ import reprlib
 import zlib
 from typing import Any
 
+from grpo.workers.child import shortened
+
 LONGEST_FAILURE = 4000  # characters of a traceback
 LONGEST_INFO = 20_000  # characters of JSON, over all values of one result
 DEEPEST_INFO = 32  # levels of lists and dicts
@@ -14,11 +16,7 @@ MOST_NAMES = 256  # of one reward
 
 def cut(text: str, limit: int) -> str:
     """Keep the start and the end of a long text. Half a character, which no file can hold, is spelled out."""
-    if len(text) > limit:
-        note = f" [... cut from {len(text):,} characters ...] "
-        half = max(limit - len(note), 2) // 2
-        text = text[:half] + note + text[-half:]
-    return text.encode(errors="backslashreplace").decode()
+    return shortened(text, limit).encode(errors="backslashreplace").decode()
 
 
 def safe_name(key: Any) -> str:

@@ -63,20 +63,20 @@ def evaluation_metrics(episodes: list[Episode], group_size: int, lowest_reward: 
 
 def reward_of_a_failure(episodes: list[Episode], lowest_reward: float) -> float:
     """In an evaluation, a failed episode counts as 0 or as the lowest reward yet seen, so failing never pays."""
-    return min([0.0, lowest_reward, *(episode.reward for episode in episodes if not has_failed(episode))])
+    return min([0.0, lowest_reward, *(episode.reward for episode in episodes if episode.reward is not None)])
 
 
 def has_failed(episode: Episode) -> bool:
-    return episode.reward is None
+    """An agent that stalls on a limit has failed too, unless another reward has paid for what it did."""
+    return episode.reward is None or (episode.counts.stalled and episode.reward <= 0)
 
 
 def held_out_scores(episodes: list[Episode], group_size: int, failure_reward: float) -> dict[str, float]:
     """Returns the reward, the accuracy and each pass@k."""
     pass_rates = pass_at(episodes, group_size)
-    scores = {
-        "reward": fmean(failure_reward if has_failed(episode) else episode.reward for episode in episodes),
-        "accuracy": pass_rates[1],
-    }
+    rewards = [episode.reward or 0.0 for episode in episodes if not has_failed(episode)]
+    rewards += [failure_reward] * (len(episodes) - len(rewards))
+    scores = {"reward": fmean(rewards), "accuracy": pass_rates[1]}
     return scores | {f"pass@{k}": rate for k, rate in pass_rates.items()}
 
 

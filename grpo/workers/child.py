@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 
+from grpo.config.secrets import without_secrets
+
 OUR_FRAMES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     *(os.path.join(os.path.dirname(inspect.__file__), name) for name in ("importlib", "asyncio", "concurrent")),
@@ -28,12 +30,12 @@ def connect_to_rank(before_ending: Sequence[Callable[[], None]] = ()) -> Connect
 
 
 def users_traceback(error: BaseException) -> str:
-    """Without our own frames, and of a bounded length."""
+    """Returns it without our own frames, without secrets, and of a bounded length."""
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(OUR_FRAMES)]
     # Each part is cut first, so that a long message does not push out the exception's name.
     parts = [shortened(part, LONGEST_ERROR // 3) for part in report.format()]
-    return shortened("".join(parts).rstrip(), LONGEST_ERROR)
+    return shortened(without_secrets("".join(parts).rstrip()), LONGEST_ERROR)
 
 
 def shortened(text: str, most_characters: int) -> str:
