@@ -62,6 +62,23 @@ def write_model(folder, family="llama", template=TEMPLATE, end_ids=(END_ID,), **
     return folder
 
 
+def write_glm_like_model(folder):
+    """Its template has no end of a turn: the model stops on the next role's tag, or on </s>."""
+    template = (
+        "{% for m in messages %}<|{{ 'observation' if m.role == 'tool' else m.role }}|>{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+        "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    tags = ["<|user|>", "<|observation|>", "<|assistant|>"]
+    first = len(tiny.TOKENS)
+    tiny.write(folder, "llama", vocab_size=first + len(tags), eos_token_id=[first, first + 1])
+    tiny.write_tokenizer(folder, template)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(tags, special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def text_of(ids):
     return "".join(TOKENS[token] for token in ids)
 
@@ -72,6 +89,16 @@ def sampled(rollout):
 
 def all_ids(rollout):
     return [*rollout.prompt_ids.tolist(), *rollout.completion_ids.tolist()]
+
+
+def completion_of(ids):
+    return Completion(
+        ids=np.array(ids),
+        logprobs=np.zeros(len(ids)),
+        policy_versions=np.ones(len(ids)),
+        finish_reason="stop",
+        routed_experts=None,
+    )
 
 
 class ScriptedEngine:

@@ -8,13 +8,17 @@ from typing import Any
 
 from grpo.data.messages import Messages, ToolSchemas
 from grpo.data.prompts import Tokenizer
+from grpo.data.reply_format import ReplyFormat, any_of
 from grpo.data.tool_calls import CALL_FORMATS, GRANITE, HERMES, CallFormat, ToolCall
-from grpo.thinking import OPENS_THINKING
+from grpo.thinking import CLOSES_THINKING, OPENS_THINKING
 from megatron_bridge.errors import UserError, shown
 
 # Unicode keeps these code points for a program's own use, so no text should have them.
 BREAK = "\ufdd0"  # no token reaches across it
 MARK = "\ufdd1"  # shows where a template has put a reply
+GUARD = "\ufdd2"  # hides a tag from the template, and is taken out of its text
+_OWN_CHARACTERS = re.compile(f"[{BREAK}{MARK}{GUARD}]")
+_THINKING_TAG = re.compile(f"{OPENS_THINKING.pattern}|{CLOSES_THINKING.pattern}")
 TEMPLATE_ADVICE = "Give a template that does with --chat-template-file: see docs/agents.md."
 
 _PROBE_CALL = ToolCall("probe_tool", {"probe_key": "probe value"})
@@ -53,8 +57,9 @@ class ChatFormat:
         self.inner = tokenizer.inner
         added = self.inner.added_tokens_decoder
         self.special_ids = {token for token in added if added[token].special} | set(self.inner.all_special_ids)
-        texts = sorted(self.inner.convert_ids_to_tokens(list(self.special_ids)), key=len, reverse=True)
-        self.special_text = re.compile("|".join(map(re.escape, texts)) or "(?!)")
+        self.special_text = any_of(self.inner.convert_ids_to_tokens(list(self.special_ids)))
+        self.eos_text = self.inner.eos_token or ""
+        self.eos_token = self.inner.eos_token_id
         self.shown_roles = {"assistant"}
 
     # Messages -> text
@@ -67,7 +72,7 @@ class ChatFormat:
 
     def _render(self, messages: Messages, tools: ToolSchemas | None, is_finished: bool = False) -> str:
         try:
-            return self.tokenizer.render(messages, tools, is_finished)
+            return self.tokenizer.render(messages, tools, is_finished).replace(GUARD, "")
         except Exception as error:  # a template may raise anything
             roles = ", ".join(message["role"] for message in messages)
             raise TemplateError(f"The chat template refuses a dialogue of {roles:.200}: {error!s:.200}") from error
@@ -78,13 +83,13 @@ class ChatFormat:
         if calls and self.call_format is GRANITE:
             text = "<|tool_call|>" + json.dumps(calls, ensure_ascii=False)
         return {key: value for key, value in message.items() if key != "tool_calls"} | {
-            "content": message["content"] + text
+            "content": message["content"] + with_guarded_thinking_tags(text)
         }
 
-    def as_plain_text(self, text: str) -> str:
-        """So that a tool's result which holds "<|im_end|>" does not end its message."""
-        text = re.sub(f"[{BREAK}{MARK}]", "\ufffd", text)
-        return self.special_text.sub(lambda token: token[0][0] + BREAK + token[0][1:], text)
+    def as_plain_text(self, text: str, tokens: re.Pattern[str] | None = None) -> str:
+        """Break up the special `tokens`, or all, so that a result which holds "<|im_end|>" does not end its message."""
+        text = without_own_characters(text)
+        return (tokens or self.special_text).sub(lambda token: token[0][0] + BREAK + token[0][1:], text)
 
     # Text <-> ids
 
@@ -99,8 +104,8 @@ class ChatFormat:
 
     def _encode_continuation(self, text: str) -> list[int]:
         """Some tokenizers put a space before the start of a text, so it is encoded after a special token."""
-        ids: list[int] = self.inner.encode((self.inner.eos_token or "") + text, add_special_tokens=False)
-        if ids[:1] == [self.inner.eos_token_id]:
+        ids: list[int] = self.inner.encode(self.eos_text + text, add_special_tokens=False)
+        if ids[:1] == [self.eos_token]:
             return ids[1:]
         return list(self.inner.encode(text, add_special_tokens=False))
 
@@ -133,7 +138,7 @@ class ChatFormat:
             return "show tools to the model"
         if "probe result" not in self._probe(_PROBE_DIALOGUE):
             return "show tools' results to the model"
-        if self.renders_calls and not self._format_of_rendered_call():
+        if not self.reads_calls:
             return f"write a tool call in a known format: it gives {shown(self._rendered_call())}"
         return None
 
@@ -141,6 +146,11 @@ class ChatFormat:
     def renders_calls(self) -> bool:
         """Granite 3's does not: it expects them in the content."""
         return "probe value" in self._probe(_PROBE_DIALOGUE)
+
+    @functools.cached_property
+    def reads_calls(self) -> bool:
+        """Whether `call_format` finds the calls that this model writes."""
+        return not self.renders_calls or self._format_of_rendered_call() is not None
 
     @functools.cached_property
     def call_format(self) -> CallFormat:
@@ -156,17 +166,9 @@ class ChatFormat:
         return "tool" if result["content"] in self._probe(dialogue) else "user"
 
     @functools.cached_property
-    def dropped_thinking_tag(self) -> str:
-        """Nemotron 3's template ends a prompt with <think>, and expects the reply to come back with that tag."""
-        question = _PROBE_DIALOGUE[0]
-        prompt = self._probe([question])
-        opening = re.search(rf"(?:{OPENS_THINKING.pattern})\s*\Z", prompt)
-        if not opening:
-            return ""
-        tag = opening[0]
-        reply = {"role": "assistant", "content": f"{MARK}{tag[0]}/{tag[1:]}probe answer"}
-        before_reply = self._probe([question, reply], is_finished=True).partition(MARK)[0]
-        return tag if before_reply + tag == prompt else ""
+    def replies(self) -> ReplyFormat:
+        """How the template frames a reply."""
+        return ReplyFormat(self.tokenizer, self.special_text, functools.partial(self._probe, tools=None))
 
     def _format_of_rendered_call(self) -> CallFormat | None:
         text = self._rendered_call()
@@ -183,11 +185,20 @@ class ChatFormat:
         with_call = self._probe(_PROBE_DIALOGUE[:2], is_finished=True)
         return with_call[common_prefix_length(before, with_call) :].removesuffix(end_of_turn).removesuffix("<|eom_id|>")
 
-    def _probe(self, messages: Messages, is_finished: bool = False) -> str:
+    def _probe(self, messages: Messages, is_finished: bool = False, tools: ToolSchemas | None = _PROBE_TOOLS) -> str:
         try:
-            return self._render(messages, _PROBE_TOOLS, is_finished)
+            return self._render(messages, tools, is_finished)
         except TemplateError:
             return ""
+
+
+def with_guarded_thinking_tags(text: str) -> str:
+    """Return a text in which a template finds no thinking to move or to cut."""
+    return _THINKING_TAG.sub(lambda tag: tag[0][0] + GUARD + tag[0][1:], text)
+
+
+def without_own_characters(text: str) -> str:
+    return text if text.isascii() else _OWN_CHARACTERS.sub("\ufffd", text)
 
 
 def common_prefix_length(one: str, other: str) -> int:

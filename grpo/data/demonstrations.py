@@ -1,116 +1,151 @@
-"""--sft: a row's dialogue -> token ids, with a loss on the assistant's."""
+"""What --sft takes from a row: a prompt, and the messages that the model is to learn from.
 
-from dataclasses import replace
-from functools import cached_property
-from typing import Any, NamedTuple
+Each function raises ValueError with the cause and the fix.
+"""
 
-import numpy as np
+import itertools
+import json
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from grpo.data.chat_format import BREAK, MARK, ChatFormat, TemplateError, common_prefix_length, without_spaces
-from grpo.data.messages import Messages, ToolSchemas
-from grpo.data.prompts import BadPromptError, MaskedIds, Prompt, Tokenizer
-from grpo.data.rows import Row
+from grpo.data.messages import (
+    THINKING_KEYS,
+    Messages,
+    ToolSchemas,
+    checked_messages,
+    checked_text,
+    is_chat,
+    thinking_of,
+    tools_of,
+    with_chat_parsed,
+    without_nulls,
+)
 
-TEMPLATE_FLAG = "Give another with --chat-template-file."
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+# The keys by which other trainers' data says whether a message is trained on, each with the value that means yes.
+LOSS_KEYS = {
+    **dict.fromkeys(("loss", "loss_scale", "loss_mask", "step_loss_mask", "weight"), 1),
+    **dict.fromkeys(("train", "training", "trainable", "learn"), 1),
+    **dict.fromkeys(("mask", "masked"), 0),
+}
+# What other trainers honour and this one can't, each with the fix.
+_UNSUPPORTED_KEYS = {
+    **dict.fromkeys(("train_detail", "training_detail"), "A reply is trained on whole or not at all, so remove it"),
+    **dict.fromkeys(("reasoning_details", "thinking_blocks"), "Put its text under 'reasoning_content', or remove it"),
+}
 
 
-class _RenderedReply(NamedTuple):
-    text: str  # the dialogue up to the reply's end token
-    start: int
+def prompt_and_demonstration(
+    name: str | None, prompt: str | Messages, columns: Mapping[str, Any], completion: Any, padded: Collection[str]
+) -> tuple[str | Messages, Messages]:
+    """Split a row at its first reply.
+
+    `prompt` is from the column `name`. `padded` names the fields whose nulls stand for absent keys.
+    """
+    if isinstance(columns.get("history"), list) and columns["history"]:
+        raise ValueError("it has earlier turns in 'history', which --sft does not read. Put all turns in 'messages'")
+    if isinstance(prompt, list):
+        _check_roles(str(name), prompt)
+    if completion is not None:
+        demonstration = _messages_of_completion(completion, padded)
+    else:
+        conversation = prompt
+        if name != "messages" and columns.get("messages"):
+            conversation = checked_messages("messages", columns["messages"], padded)
+            _check_roles("messages", conversation)
+        demonstration = []
+        if isinstance(conversation, list):
+            prompt = list(itertools.takewhile(lambda message: message["role"] != "assistant", conversation))
+            demonstration = conversation[len(prompt) :]
+            if not prompt:
+                raise ValueError("the dialogue begins with the assistant. Put a system or user message before that")
+    for message in prompt if isinstance(prompt, list) else ():
+        _check_keys(message, may_be_trained=False)
+    for message in demonstration:
+        _check_keys(message, may_be_trained=message["role"] == "assistant")
+    _check_has_reply(demonstration)
+    return prompt, demonstration
 
 
-class DemonstrationTokenizer(Tokenizer):
-    """Its prompts are whole dialogues."""
+def is_trained_on(message: dict[str, Any]) -> bool:
+    """A reply is trained on unless it is marked as context only."""
+    return message["role"] == "assistant" and all(_loss_marks(message).values())
 
-    length_flag = "--max-total-tokens"
 
-    @cached_property
-    def chat_format(self) -> ChatFormat:
-        return ChatFormat(self)
+def tools_of_functions(functions: Any, padded: Collection[str]) -> ToolSchemas | None:
+    """Return the tools of a `functions` column, which goes with OpenAI's older `function_call`."""
+    schemas = tools_of(functions, padded) or []
+    return [{"type": "function", "function": schema} if "name" in schema else schema for schema in schemas] or None
 
-    def prompt(self, row: Row) -> Prompt:
-        prompt = super().prompt(row)
-        assert row.demonstration
-        try:
-            replies = self._replies(prompt.messages, row.demonstration, prompt.tools)
-        except TemplateError as error:
-            raise BadPromptError(f"{row.place}: {error}") from error
-        # A template may change earlier replies, as when it strips their thinking. Each then needs a piece of its own.
-        pieces: list[list[_RenderedReply]] = []
-        for reply in replies:
-            if pieces and reply.text.startswith(pieces[-1][-1].text):
-                pieces[-1].append(reply)
-            else:
-                pieces.append([reply])
-        masked = [self._masked_ids(row, piece) for piece in pieces]
-        longest = max((piece.ids for piece in masked), key=len)
-        return replace(prompt, text=replies[-1].text, ids=longest, demonstration=masked)
 
-    def _replies(self, context: Messages, demonstration: Messages, tools: ToolSchemas | None) -> list[_RenderedReply]:
-        messages = context + demonstration
-        replies = []
-        for place in range(len(context), len(messages)):
-            if messages[place]["role"] == "assistant":
-                text, start = self._with_reply(messages[:place], messages[place], tools)
-                replies.append(_RenderedReply(text[: self._end_of_reply(text, start)], start))
-        return replies
+def _messages_of_completion(completion: Any, padded: Collection[str]) -> Messages:
+    completion = with_chat_parsed("completion", completion)
+    if is_chat([completion]):
+        completion = [completion]
+    if isinstance(completion, list):
+        messages = checked_messages("completion", completion, padded)
+        _check_roles("completion", messages)
+        return messages
+    if isinstance(completion, bytes) or (isinstance(completion, float) and not math.isfinite(completion)):
+        raise ValueError(f"the completion is {completion!r:.40}, which is no text. Fill it in")
+    if isinstance(completion, dict | bool):
+        completion = _as_json(without_nulls(completion) if padded else completion)
+    return [{"role": "assistant", "content": checked_text("completion", str(completion))}]
 
-    def _with_reply(self, history: Messages, reply: dict[str, Any], tools: ToolSchemas | None) -> _RenderedReply:
-        """The history as the model gets it when it is to reply, and then the reply.
 
-        A template may show the history otherwise once a reply follows: Mistral's then drops the system message.
-        """
-        chat_format = self.chat_format
-        chat_format.check_shows(history, tools)
-        follows_a_reply = history[-1]["role"] == "assistant"  # which is finished, and not to be continued
-        before = chat_format.render(history, tools, is_finished=follows_a_reply)
-        if not self.uses_template:
-            return _RenderedReply(before + reply["content"] + (self.inner.eos_token or ""), len(before))
+def _as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"its reply can't be written as JSON ({error}). Store that value as text") from error
 
-        def after_the_history(*messages: dict[str, Any], is_finished: bool = True) -> str:
-            marked = history[-1] | {"content": history[-1]["content"] + MARK}
-            return chat_format.render([*history[:-1], marked, *messages], tools, is_finished).rpartition(MARK)[2]
 
-        without_reply = after_the_history(is_finished=follows_a_reply)
-        with_reply = after_the_history(reply)
-        if not before.endswith(without_reply):
-            raise TemplateError(f"It is not clear where the chat template puts a reply. {TEMPLATE_FLAG}")
-        self._check_shown(reply, with_reply)
-        shown_history = before.removesuffix(without_reply)
-        header = without_reply  # such as "<|im_end|>\n<|im_start|>assistant\n"
-        if follows_a_reply:
-            header = after_the_history({"role": "assistant", "content": BREAK}).partition(BREAK)[0]
-        return _RenderedReply(shown_history + with_reply, len(shown_history) + common_prefix_length(header, with_reply))
+def _check_roles(name: str, messages: Messages) -> None:
+    for message in messages:
+        if message["role"] not in ROLES:  # a reply by "Assistant" or "gpt" would not be trained on
+            raise ValueError(f"'{name}' has the role {message['role']!r:.40}. Rename it to one of {', '.join(ROLES)}")
 
-    def _check_shown(self, reply: dict[str, Any], text: str) -> None:
-        if without_spaces(reply["content"]) in without_spaces(text):
-            return
-        if "tool_calls" not in reply:
-            raise TemplateError(f"The chat template leaves out part of a reply, such as its thinking. {TEMPLATE_FLAG}")
-        self._warn_once("The chat template leaves out the text beside a tool call, so it is not trained on.", "beside")
 
-    def _end_of_reply(self, text: str, start: int) -> int:
-        """What a template puts after the end token, such as a newline, the model never writes."""
-        ends = []
-        for token in self.inner.convert_ids_to_tokens(self.end_tokens):
-            if token and (found := text.rfind(token, start)) >= 0:
-                ends.append(found + len(token))
-        if not ends:
-            problem = "The chat template ends a reply with none of the model's end tokens, so it can't learn to stop."
-            self._warn_once(problem, kind="no end token")
-        return max(ends, default=len(text))
+def _check_keys(message: dict[str, Any], may_be_trained: bool) -> None:
+    if len(message) == 2:  # a role and a content
+        return
+    for key, fix in _UNSUPPORTED_KEYS.items():
+        if message.get(key):
+            raise ValueError(f"a message has '{key}', which --sft does not read. {fix}")
+    for key in THINKING_KEYS:
+        if message.get(key) and isinstance(message[key], list | dict):
+            raise ValueError(f"a message's '{key}' is {message[key]!r:.40}. Make it text")
+    for key, asks_for_loss in _loss_marks(message).items():
+        if asks_for_loss and not may_be_trained:
+            raise ValueError(
+                f"a {message['role']} message has '{key}': {message[key]}, and only the replies after the prompt are "
+                "trained on. Remove that key"
+            )
+    _as_json(message.get("tool_calls"))
 
-    def _masked_ids(self, row: Row, replies: list[_RenderedReply]) -> MaskedIds:
-        text = replies[-1].text
-        encoded = self.inner(text, add_special_tokens=self.adds_special_tokens(text), return_offsets_mapping=True)
-        ids = np.array(encoded["input_ids"], np.int32)
-        self._check_round_trip(row, text, encoded["input_ids"])
-        starts, ends = np.array(encoded["offset_mapping"]).T
-        loss_mask = np.zeros(len(ids), bool)
-        for reply in replies:
-            loss_mask |= (ends > reply.start) & (starts < len(reply.text))
-        loss_mask[0] = False
-        if not loss_mask.any() or ids.max() >= self.model_vocab:
-            problem = "the reply gives no tokens, or ids beyond the model's. Check the chat template and the tokenizer"
-            raise BadPromptError(f"{row.place}: {problem}.")
-        return MaskedIds(ids, loss_mask)
+
+def _loss_marks(message: dict[str, Any]) -> dict[str, bool]:
+    """Return, for each of LOSS_KEYS that the message has, whether it asks for a loss."""
+    marks = {}
+    for key in filter(LOSS_KEYS.__contains__, message):
+        if message[key] not in (0, 1):
+            raise ValueError(
+                f"a message has '{key}': {message[key]!r:.40}, and a reply is trained on in full or not at all. "
+                "Make it 0 or 1"
+            )
+        marks[key] = message[key] == LOSS_KEYS[key]
+    return marks
+
+
+def _check_has_reply(demonstration: Messages) -> None:
+    replies = [message for message in demonstration if message["role"] == "assistant"]
+    trained = list(filter(is_trained_on, replies))
+    if replies and not trained:
+        keys = ", ".join(f"'{key}'" for key in _loss_marks(replies[-1]))
+        raise ValueError(f"every reply is marked as context only, by {keys}. Mark one to train on")
+    if not any(reply["content"].strip() or "tool_calls" in reply or thinking_of(reply) for reply in trained):
+        raise ValueError(
+            "it has no reply for --sft to train on. Give 'messages' with the assistant's, or a 'completion' "
+            "column, or name the reply's column with --answer-column"
+        )

@@ -1,15 +1,27 @@
-"""A row's prompt and tools, checked and in one form. Each function raises ValueError with the cause and the fix."""
+"""A row's or a request's messages and tools, checked and in one form.
+
+Each function raises ValueError with the cause and the fix.
+"""
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 Messages = list[dict[str, Any]]
 ToolSchemas = list[dict[str, Any]]  # in OpenAI's form
 
-_DEMONSTRATION_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+DEEPEST_NESTING = 64
+LONGEST_INTEGER = 10**4000  # Python refuses to print much longer ones
+SYSTEM_ROLES = ("system", "developer")
+SYSTEM_COLUMNS = ("system", "system_prompt")
+THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")  # servers and templates differ on the name
+
 _CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_MESSAGE_BODIES = frozenset(("content", "tool_calls", "function_call", "refusal"))
+_MEDIA_KEYS = frozenset(("image", "images", "video", "videos", "audio", "audios"))
+_TOO_DEEP = f"it is nested more than {DEEPEST_NESTING} deep. Flatten it"
 
 
 def checked_text(name: str, text: str) -> str:
@@ -18,15 +30,27 @@ def checked_text(name: str, text: str) -> str:
     return text
 
 
-def checked_prompt(name: str, prompt: Any, may_be_empty: bool = False) -> str | Messages:
+def check_size(value: Any, depth: int = 0) -> None:
+    """Refuse a value that Python could not copy, pickle or print."""
+    if isinstance(value, int) and abs(value) > LONGEST_INTEGER:
+        raise ValueError("it has an integer of over 4,000 digits. Make that text")
+    if isinstance(value, dict | list | tuple):
+        if depth == DEEPEST_NESTING:
+            raise ValueError(_TOO_DEEP)
+        for member in value.values() if isinstance(value, dict) else value:
+            if not isinstance(member, str):
+                check_size(member, depth + 1)
+
+
+def checked_prompt(name: str, prompt: Any, may_be_empty: bool = False, padded: Collection[str] = ()) -> str | Messages:
+    """Return text or messages. `padded` names the fields whose nulls stand for absent keys."""
     if may_be_empty and prompt in (None, "", []):
         return ""
-    if isinstance(prompt, str) and _CHAT_IN_A_CELL.match(prompt):
-        prompt = _parsed(name, prompt, "a list of messages")
+    prompt = with_chat_parsed(name, prompt)
     if isinstance(prompt, str) and prompt.strip():
         return checked_text(name, prompt)
-    if isinstance(prompt, list) and prompt and all(map(_is_message, prompt)):
-        messages = [_checked_message(name, message) for message in prompt]
+    if is_chat(prompt):
+        messages = [_checked_message(name, message, padded) for message in prompt]
         asking = [message for message in messages if message["role"] != "assistant"]
         if not asking or not (may_be_empty or asking[-1]["role"] == "tool" or asking[-1]["content"].strip()):
             raise ValueError(f"'{name}' asks nothing: its last message to the model is empty or missing. Fill it in")
@@ -34,8 +58,56 @@ def checked_prompt(name: str, prompt: Any, may_be_empty: bool = False) -> str | 
     raise ValueError(f"'{name}' must be text, or a list of messages with a role and text content, not {prompt!r:.40}")
 
 
-def tools_of(value: Any) -> ToolSchemas | None:
-    """None for a column of that name that holds no schemas."""
+def checked_messages(name: str, messages: Any, padded: Collection[str] = ()) -> Messages:
+    """Return a conversation in the form that chat templates take: contents are text, and arguments are dicts."""
+    messages = with_chat_parsed(name, messages)
+    if not is_chat(messages):
+        raise ValueError(f"'{name}' must be a list of messages with a role and text content, not {messages!r:.80}")
+    return [_checked_message(name, message, padded) for message in messages]
+
+
+def with_chat_parsed(name: str, value: Any) -> Any:
+    """Return the messages of a chat that is stored as JSON text, and any other value as it is."""
+    if isinstance(value, str) and _CHAT_IN_A_CELL.match(value):
+        return _parsed(name, value, "a list of messages")
+    return value
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
+
+
+def with_system_column(prompt: str | Messages, columns: dict[str, Any], used: Collection[str | None]) -> str | Messages:
+    """Put a row's `system` column first, unless the prompt has a system message or that column is `used` otherwise."""
+    if isinstance(prompt, list) and prompt[0]["role"] in SYSTEM_ROLES:
+        return prompt
+    for name in SYSTEM_COLUMNS:
+        system = columns.get(name)
+        if isinstance(system, str) and system.strip() and name not in used:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            return [{"role": "system", "content": checked_text(name, system)}, *messages]
+    return prompt
+
+
+def with_developer_as_system(messages: Messages) -> Messages:
+    """Do as vLLM does for a template that has no `developer` role: all instructions become one first message."""
+    if all(message["role"] != "developer" for message in messages):
+        return messages
+    instructions = [message["content"] for message in messages if message["role"] in SYSTEM_ROLES]
+    others = [message for message in messages if message["role"] not in SYSTEM_ROLES]
+    return [{"role": "system", "content": "\n\n".join(filter(None, instructions))}, *others]
+
+
+def thinking_of(message: dict[str, Any]) -> str:
+    """Return the thinking that a message has beside its content, under any of its names."""
+    for key in THINKING_KEYS:
+        if isinstance(thinking := message.get(key), str) and thinking:
+            return thinking
+    return ""
+
+
+def tools_of(value: Any, padded: Collection[str] = ()) -> ToolSchemas | None:
+    """Return a column's tool schemas, or None if it holds none."""
     if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
         value = _parsed("tools", value, "a list of schemas")
     if isinstance(value, list) and all(isinstance(tool, str) and tool.lstrip().startswith("{") for tool in value):
@@ -43,69 +115,57 @@ def tools_of(value: Any) -> ToolSchemas | None:
     if not isinstance(value, list) or not value or not all(isinstance(tool, dict) for tool in value):
         return None
     checked_text("tools", json.dumps(value, ensure_ascii=False, default=str))
-    return [_without_nulls(tool) for tool in value]
+    may_be_null = () if "properties" in padded else ("default", "const")
+    return [without_nulls(tool, may_be_null) for tool in value]
 
 
-def checked_messages(name: str, messages: Any) -> Messages:
-    """A dialogue, in which a tool call has the form that chat templates take: its arguments are a dict."""
-    if isinstance(messages, str) and _CHAT_IN_A_CELL.match(messages):
-        messages = _parsed(name, messages, "a list of messages")
-    if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
-        raise ValueError(f"'{name}' must be a list of messages with a role and text content, not {messages!r:.80}")
-    checked = []
-    for message in messages:
-        calls = [_checked_call(name, call) for call in message.get("tool_calls") or []]
-        message = _checked_message(name, message | {"tool_calls": None})
-        checked.append(message | {"tool_calls": calls} if calls else message)
-    return checked
+def functions_of(tools: ToolSchemas) -> dict[str, dict[str, Any]]:
+    """Return each tool's schema by its name, without OpenAI's wrapper."""
+    functions = (tool["function"] if isinstance(tool.get("function"), dict) else tool for tool in tools)
+    return {str(function.get("name", "")): function for function in functions}
 
 
-def checked_demonstration(name: str, messages: Any) -> Messages:
-    """A stored dialogue. Parquet gives each call the arguments of all others, as nulls."""
-    if isinstance(messages, list) and all(map(_is_message, messages)):
-        messages = [message | {"tool_calls": _without_nulls(message.get("tool_calls"))} for message in messages]
-    checked = checked_messages(name, messages)
-    for message in checked:
-        if message["role"] not in _DEMONSTRATION_ROLES:  # a reply by "Assistant" or "gpt" would not be trained on
-            roles = ", ".join(_DEMONSTRATION_ROLES)
-            raise ValueError(f"'{name}' has the role {message['role']!r:.40}. Rename it to one of {roles}")
-    return checked
-
-
-def _checked_call(name: str, call: Any) -> dict[str, Any]:
-    function = call.get("function") or call if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ValueError(f"'{name}' has a tool call that names no function: {call!r:.80}")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = _parsed(name, arguments, "it has a tool call's arguments as text")
-    checked = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    return {"id": call["id"]} | checked if call.get("id") else checked
-
-
-def _parsed(name: str, cell: str, what: str) -> Any:
-    try:
-        return json.loads(cell)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"'{name}' looks like {what}, but is not JSON. Save it as JSON") from error
+def without_nulls(value: Any, kept_keys: Collection[str] = ()) -> Any:
+    """Return a copy in which no object has a null, except under `kept_keys`."""
+    if isinstance(value, dict):
+        kept = (key for key, member in value.items() if member is not None or key in kept_keys)
+        return {key: without_nulls(value[key], kept_keys) for key in kept}
+    if isinstance(value, list):
+        return [without_nulls(member, kept_keys) for member in value]
+    return value
 
 
 def _is_message(value: Any) -> bool:
     has_role = isinstance(value, dict) and isinstance(value.get("role"), str) and value["role"]
-    return bool(has_role and ("content" in value or "tool_calls" in value))
+    return bool(has_role) and not _MESSAGE_BODIES.isdisjoint(value)
 
 
-def _checked_message(name: str, message: dict[str, Any]) -> dict[str, Any]:
-    message = _without_nulls(message)
+def _checked_message(name: str, given: dict[str, Any], padded: Collection[str]) -> dict[str, Any]:
+    """OpenAI's older `function_call` and role `function` become a tool call and its result."""
+    message: dict[str, Any] = without_nulls(given | {"tool_calls": None, "function_call": None})
+    if message["role"] == "function":
+        message["role"] = "tool"
+    for key in sorted(_MEDIA_KEYS.intersection(message)):
+        if message[key]:
+            raise ValueError(f"a message in '{name}' has '{key}', and the model is given text only. Remove it")
+    message["content"] = _content_of(name, message)
+    if calls := _calls_of(name, given):
+        message["tool_calls"] = [_checked_call(name, call, padded) for call in calls]
+    checked_text(name, json.dumps(message, ensure_ascii=False, default=str))
+    return message
+
+
+def _content_of(name: str, message: dict[str, Any]) -> str:
     content = message.get("content")
-    if content is None and message["role"] in ("system", "assistant"):
+    if not content and message["role"] == "assistant" and isinstance(message.get("refusal"), str):
+        content = message["refusal"]
+    if content is None and message["role"] in (*SYSTEM_ROLES, "assistant"):
         content = ""
     if isinstance(content, list):
-        content = "".join(_text_of_part(name, part) for part in content)
+        content = "\n".join(_text_of_part(name, part) for part in content)  # as vLLM joins them
     if not isinstance(content, str):
         raise ValueError(f"the content of a {message['role']} message in '{name}' must be text, not {content!r:.40}")
-    checked_text(name, json.dumps(message, ensure_ascii=False, default=str))
-    return message | {"content": content}
+    return content
 
 
 def _text_of_part(name: str, part: Any) -> str:
@@ -115,10 +175,39 @@ def _text_of_part(name: str, part: Any) -> str:
     return str(part["text"])
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys that any has."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(member) for key, member in value.items() if member is not None}
-    if isinstance(value, list):
-        return [_without_nulls(member) for member in value]
+def _calls_of(name: str, message: dict[str, Any]) -> list[Any]:
+    calls = message.get("tool_calls") or message.get("function_call")
+    if calls and isinstance(calls, str):
+        calls = _parsed(name, calls, "it has tool calls as text")
+    if not calls:
+        return []
+    return calls if isinstance(calls, list) else [calls]
+
+
+def _checked_call(name: str, call: Any, padded: Collection[str]) -> dict[str, Any]:
+    function = call.get("function") or call if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError(f"'{name}' has a tool call that names no function: {call!r:.80}")
+    key = "parameters" if function.get("arguments") is None else "arguments"  # the first is Llama's name for them
+    arguments = function.get(key)
+    if key in padded:
+        arguments = without_nulls(arguments)
+    while arguments and isinstance(arguments, str):  # data that was exported twice has been encoded twice
+        arguments = _parsed(name, arguments, "it has a tool call's arguments as text")
+    if arguments in (None, "", []):
+        arguments = {}
+    if not isinstance(arguments, dict):
+        raise ValueError(f"'{name}' has a tool call whose arguments are {arguments!r:.40}. Make them an object")
+    checked = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return {"id": call["id"]} | checked if call.get("id") else checked
+
+
+def _parsed(name: str, cell: str, what: str) -> Any:
+    try:
+        value = json.loads(cell)
+    except RecursionError as error:
+        raise ValueError(_TOO_DEEP) from error
+    except ValueError as error:
+        raise ValueError(f"'{name}' looks like {what}, but is not JSON. Save it as JSON") from error
+    check_size(value)
     return value

@@ -6,19 +6,32 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grpo.config.schema import DataSettings
-from grpo.data.messages import Messages, ToolSchemas
+from grpo.data.messages import (
+    SYSTEM_ROLES,
+    THINKING_KEYS,
+    Messages,
+    ToolSchemas,
+    functions_of,
+    thinking_of,
+    with_developer_as_system,
+)
 from grpo.data.rows import Row
 from grpo.data.tokenizer_files import load_tokenizer, template_variables
 from grpo.thinking import CLOSES_THINKING, OPENS_THINKING, thinking_tokens, with_channels_apart
 from megatron_bridge.errors import UserError, did_you_mean, shown
 from megatron_bridge.packing.sequence import Ids
 from megatron_bridge.source import Source
+
+USUAL_MOST_CHARACTERS_PER_TOKEN = 16
+CHARACTERS_AT_ONCE = 1 << 14  # of a text that may be far too long
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +51,7 @@ class Prompt:
     messages: Messages  # with --system-prompt
     tools: ToolSchemas | None
     text: str  # exactly as the model sees it
-    ids: Ids
+    ids: Ids  # of a prompt that is far over its limit, only enough of the first ones to show that
     ends_in_thinking: bool
     task: str = ""  # the name of its set
     row_number: int | None = None  # in its data, counted from 0
@@ -66,6 +79,8 @@ class Tokenizer:
         self.reading = reading
         self.is_tolerant = is_tolerant
         self.warnings: set[str] = set()
+        self.began = datetime.now().astimezone()  # the date that a template shows. A run sets it to its own first
+        self.context = source.architecture.context
         self.model_vocab = source.architecture.vocab
         # The model's rows past the tokenizer's last id are padding: never sampled, and not in the softmax.
         known = max(self.inner.get_vocab().values()) + 1
@@ -74,6 +89,7 @@ class Tokenizer:
         self.hidden_tokens = self._hidden_tokens()
         self.uses_template = bool(self.inner.chat_template and reading.chat_template)
         self.variables = template_variables(self.inner) if self.uses_template else set()
+        self.knows_developer = bool(re.search(r"""["']developer\\?["']""", str(self.inner.chat_template)))
         self._check_template_arguments()
 
     def _end_tokens(self, source: Source) -> list[int]:
@@ -109,22 +125,20 @@ class Tokenizer:
             if isinstance(value, str) and value.lower() in ("true", "false") and not self.is_tolerant:
                 raise UserError(f"--chat-template-args sets {key} to the text '{value}'. Leave out the quotes.")
 
-    def prompt(self, row: Row) -> Prompt:
+    def prompt(self, row: Row, max_tokens: int | None = None) -> Prompt:
+        """The caller drops a prompt of more than `max_tokens`, so one that is far longer is not tokenized whole."""
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-        if self.reading.system_prompt is not None and messages[0]["role"] != "system":
+        if self.reading.system_prompt is not None and messages[0]["role"] not in SYSTEM_ROLES:
             messages = [{"role": "system", "content": self.reading.system_prompt}, *messages]
         tools = self.tools or row.tools
+        text = self._checked_text(row, messages, tools) if self.uses_template else self.render(messages, tools)
         if row.tools and "tools" not in self.variables:
-            self._warn_once(f"{row.place} has tools, which no chat template shows to this model.", kind="tools")
-        if self.uses_template:
-            text = self._checked_text(row, messages, tools)
+            self._check_describes_tools(row, text)
+        ids = self.start_beyond(text, self.limit(max_tokens))
+        if not ids:
             ids = self.encode(text)
-            self._check_round_trip(row, text, ids)
-        else:
-            plain = self.render(messages, tools)
-            ids = self.encode(plain)
-            self._check_round_trip(row, plain, ids)
-            text = self.inner.decode(ids)
+            self.check_round_trip(row, text, self.inner.decode(ids, clean_up_tokenization_spaces=False))
+            text = text if self.uses_template else self.inner.decode(ids)
         if max(ids, default=self.model_vocab) >= self.model_vocab:
             problem = f"the tokenizer gives an id beyond the model's {self.model_vocab}, or none"
             raise BadPromptError(f"{row.place}: {problem}. Use the model's own tokenizer.")
@@ -137,12 +151,53 @@ class Tokenizer:
             ends_in_thinking=ends_in_thinking(text, messages),
         )
 
+    def limit(self, max_tokens: int | None) -> int:
+        """No prompt that is longer than the model's context can be used."""
+        return min(max_tokens or self.context, self.context)
+
+    def start_beyond(self, text: str, max_tokens: int) -> list[int]:
+        """Return the first ids of a text that is far longer than `max_tokens`, and none for any other text.
+
+        A tokenizer takes hundreds of bytes for each character, so it is given one slice at a time. The tokens that a
+        cut may have split are not counted, and twice the limit leaves room for those that it has shifted. No count of
+        characters could decide this, since a normalizer or a special token may swallow any number of them.
+        """
+        if not may_be_far_too_long(text, max_tokens):
+            return []
+        margin = self._longest_token
+        size = CHARACTERS_AT_ONCE + 2 * margin
+        ids: list[int] = []
+        counted = 0
+        for start in range(0, len(text), size):
+            encoded = self.inner(text[start : start + size], add_special_tokens=False, return_offsets_mapping=True)
+            ids += encoded["input_ids"]
+            starts = np.array(encoded["offset_mapping"]).reshape(-1, 2)[:, 0]
+            counted += int(np.count_nonzero((margin <= starts) & (starts < size - margin)))
+            if counted > 2 * max_tokens:
+                return ids
+        return []
+
+    @cached_property
+    def _longest_token(self) -> int:
+        """In characters, at most."""
+        return max(map(len, self.inner.get_vocab()))
+
     def render(self, messages: Messages, tools: ToolSchemas | None, is_finished: bool = False) -> str:
-        """Unless the dialogue `is_finished`, the model is to reply, or to go on with a last message of its own."""
+        """Unless the dialogue `is_finished`, the model is to reply, or to go on with a last message of its own.
+
+        An empty reply after another one asks for a new reply.
+        """
         if not self.uses_template:
             return "\n\n".join(message["content"] for message in messages)
         is_continued = messages[-1]["role"] == "assistant"
+        if not is_finished and asks_for_second_reply(messages):
+            messages = messages[:-1]
+            is_continued = False
+        messages = list(map(_with_thinking_under_every_name, messages))
+        if not self.knows_developer:
+            messages = with_developer_as_system(messages)
         options: dict[str, Any] = dict(add_generation_prompt=not is_continued, continue_final_message=is_continued)
+        options["strftime_now"] = self.began.strftime
         options |= self.reading.chat_template_args
         if is_finished:
             options |= dict(add_generation_prompt=False, continue_final_message=False)
@@ -173,15 +228,25 @@ class Tokenizer:
                 )
         return text
 
-    def _check_round_trip(self, row: Row, text: str, ids: list[int]) -> None:
-        decoded = self.inner.decode(ids, clean_up_tokenization_spaces=False)
+    def _check_describes_tools(self, row: Row, text: str) -> None:
+        """Where no template shows a row's tools, the prompt itself must name them."""
+        if not all(name in text for name in functions_of(row.tools or [])):
+            problem = f"{row.place} has tools, which no chat template shows to this model."
+            fix = "Give a template that does with --chat-template-file, or rename that column."
+            self._refuse(problem, fix, kind="tools")
+
+    def check_round_trip(self, row: Row, text: str, decoded: str) -> None:
+        """Refuse a row if `decoded`, which is what the ids of `text` say, lacks some of it."""
         if lost := _lost_characters(text, decoded):
             problem = f"{row.place}: the tokenizer loses {shown(lost)}, and the model would read {shown(decoded)}."
-            if not self.is_tolerant:
-                raise BadPromptError(f"{problem} Use the model's own tokenizer, or change the text.")
-            self._warn_once(problem, kind="lost text")
+            self._refuse(problem, "Use the model's own tokenizer, or change the text.", kind="lost text")
 
-    def _warn_once(self, text: str, kind: str) -> None:
+    def _refuse(self, problem: str, fix: str, kind: str) -> None:
+        if not self.is_tolerant:
+            raise BadPromptError(f"{problem} {fix}")
+        self.warn_once(problem, kind)
+
+    def warn_once(self, text: str, kind: str) -> None:
         if kind not in self.warnings:
             self.warnings.add(kind)
             log.warning("%s", text)
@@ -191,6 +256,23 @@ class Tokenizer:
             ids = ids[:-1]
         text: str = self.inner.decode([token for token in ids if token not in self.hidden_tokens])
         return text
+
+
+def may_be_far_too_long(text: str, max_tokens: int) -> bool:
+    """It is false for nearly all texts that fit, so those are tokenized only once."""
+    return len(text) > max(USUAL_MOST_CHARACTERS_PER_TOKEN * max_tokens, CHARACTERS_AT_ONCE)
+
+
+def asks_for_second_reply(messages: Messages) -> bool:
+    """Whether an empty reply follows another, which is then finished and not to be continued."""
+    is_empty_reply = messages[-1] == {"role": "assistant", "content": ""}
+    return is_empty_reply and len(messages) > 1 and messages[-2]["role"] == "assistant"
+
+
+def _with_thinking_under_every_name(message: dict[str, Any]) -> dict[str, Any]:
+    """Each template reads only its own name for it."""
+    thinking = thinking_of(message) if message["role"] == "assistant" else ""
+    return message | dict.fromkeys(THINKING_KEYS, thinking) if thinking else message
 
 
 def _is_in(content: str, text: str) -> bool:

@@ -2,15 +2,17 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from grpo.data.messages import ToolSchemas
+from grpo.data.messages import ToolSchemas, check_size
 from grpo.thinking import CLOSES_THINKING, OPENS_THINKING
 
 _JSON = {"content": "json"}
 _NAME_AND_ARGUMENTS = {"name": "{name}", "arguments": "{content}"}
 _UNTIL_THINKING_ENDS = rf".*?(?:{CLOSES_THINKING.pattern}|\Z)"
+_XML_PARAMETERS = re.compile(r"(?:\s*<parameter=[^>\n]+>.*?</parameter>)*", re.DOTALL)
 
 
 class ToolCall(NamedTuple):
@@ -35,26 +37,50 @@ class CallFormat:
 
     def parse(self, text: str, tools: ToolSchemas, starts_in_thinking: bool) -> ParsedReply:
         """A call inside the model's thinking is only text."""
-        regions = self._regions(text, starts_in_thinking)
         calls: list[ToolCall] = []
-        content = text
-        for region in reversed(regions):
+        content = []
+        previous_end = 0
+        for start, end in self._regions(text, starts_in_thinking):
             try:
-                calls = self._calls_in(region[0], tools) + calls
+                calls += self._calls_in(text[start:end], tools)
             except (ValueError, KeyError, RecursionError) as error:
                 cause = str(error.__cause__ or error).partition("\n")[0]
                 return ParsedReply(text, [], f"The tool call is malformed: {cause:.200}")
-            content = content[: region.start()] + content[region.end() :]
-        return ParsedReply(content.strip() if calls else text, calls)
+            content.append(text[previous_end:start])
+            previous_end = end
+        content.append(text[previous_end:])
+        return ParsedReply("".join(content).strip() if calls else text, calls)
 
-    def _regions(self, text: str, starts_in_thinking: bool) -> list[re.Match[str]]:
+    def start_of_calls(self, text: str, starts_in_thinking: bool) -> int:
+        """Return where a reply's first call begins, or the reply's length if it has none."""
+        return next((start for start, _ in self._regions(text, starts_in_thinking)), len(text))
+
+    def _regions(self, text: str, starts_in_thinking: bool) -> Iterator[tuple[int, int]]:
+        """Yield the start and the end of each call."""
         thinking = rf"(?:{OPENS_THINKING.pattern}){_UNTIL_THINKING_ENDS}"
         if starts_in_thinking:
             thinking += rf"|\A{_UNTIL_THINKING_ENDS}"
-        end = re.escape(self.closes) or f"(?={self.opens})"
         # The first branch uses up the thinking, so that the second never sees a call in it.
-        pattern = rf"{thinking}|(?P<call>(?:{self.opens}).*?(?:{end}|\Z))"
-        return [match for match in re.finditer(pattern, text, re.DOTALL) if match["call"]]
+        thinking_or_call = re.compile(rf"{thinking}|(?P<call>(?:{self.opens})(?:{self.head})?)", re.DOTALL)
+        end_of_call = re.compile(re.escape(self.closes) or f"(?={self.opens})")
+        position = 0
+        while position < len(text) and (found := thinking_or_call.search(text, position)):
+            position = found.end()
+            if found["call"] is not None:
+                end = end_of_call.search(text, max(self._end_of_body(text, position), found.start() + 1))
+                position = end.end() if end else len(text)
+                yield found.start(), position
+
+    def _end_of_body(self, text: str, start: int) -> int:
+        """A tag inside an argument is only text, so a call ends after its body. A malformed body has no length."""
+        if self.body["content"] != "json":
+            parameters = _XML_PARAMETERS.match(text, start)
+            return parameters.end() if parameters else start
+        body = text[start:].lstrip()
+        try:
+            return len(text) - len(body) + json.JSONDecoder().raw_decode(body)[1]
+        except (ValueError, RecursionError):
+            return start
 
     def _calls_in(self, region: str, tools: ToolSchemas) -> list[ToolCall]:
         from transformers.utils.chat_parsing import parse_response
@@ -80,6 +106,7 @@ def _checked(call: Any) -> ToolCall:
         arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         raise ValueError("its arguments must be an object")
+    check_size(arguments)
     json.dumps([call["name"], arguments], ensure_ascii=False, allow_nan=False).encode()  # no NaN, no half character
     return ToolCall(call["name"], arguments)
 

@@ -8,12 +8,17 @@ Where the template or the agent rewrites the history, the next context does not 
 
     piece 0    prompt  SSSSSSSS(thinking) SS(answer)
     piece 1    prompt  answer  user message  SSSSSS
+
+--sft builds its tokens here too, with given replies in the place of sampled ones.
 """
 
 import bisect
 from dataclasses import dataclass, field
+from typing import Any
 
-from grpo.data.chat_format import MARK, ChatFormat
+import numpy as np
+
+from grpo.data.chat_format import ChatFormat, without_own_characters
 from grpo.data.prompts import Prompt
 from grpo.data.tool_calls import ParsedReply
 from grpo.episodes.pieces import Piece
@@ -35,14 +40,8 @@ class Dialogue:
 
     def add_turn(self, context: TurnContext, completion: Completion) -> Reply:
         completion, stop = self._cut_at_stop(completion, context.request.stop)
-        piece = self.piece_before(context)
-        if piece is None:
-            piece = Piece.starting_with(context.ids)
-            self.pieces.append(piece)
-        piece.add(context.ids, completion)
-
         ids = completion.ids.tolist()
-        sampled_ids = ids[:-1] if ids[-1] in self.chat_format.tokenizer.end_tokens else ids
+        sampled_ids = self._without_end_token(ids)
         sampled_text = self.chat_format.decode(sampled_ids)
         parsed = ParsedReply(self.chat_format.tokenizer.completion(ids), [])
         if context.request.tools and completion.finish_reason != "length":
@@ -55,15 +54,39 @@ class Dialogue:
         reply.finish_reason = completion.finish_reason
         reply.prompt_tokens = len(context.ids)
         reply.completion_tokens = len(ids)
+        self._append(context, completion, reply, sampled_text)
+        return reply
+
+    def add_given_turn(self, context: TurnContext, ids: list[int], message: dict[str, Any]) -> None:
+        """Go on as if the model had sampled `ids`, and they had been parsed as `message`."""
+        completion = Completion(
+            ids=np.array(ids, np.int32),
+            logprobs=np.zeros(len(ids), np.float32),
+            policy_versions=np.zeros(len(ids), np.int32),
+            finish_reason="stop",
+            routed_experts=None,
+        )
+        self._append(context, completion, Reply(message), self.chat_format.decode(self._without_end_token(ids)))
+
+    def _append(self, context: TurnContext, completion: Completion, reply: Reply, sampled_text: str) -> None:
+        piece = self.piece_before(context)
+        if piece is None:
+            piece = Piece.starting_with(context.ids)
+            self.pieces.append(piece)
+        piece.add(context.ids, completion)
+        ids = completion.ids.tolist()
+        sampled_ids = self._without_end_token(ids)
         turn = Turn(
             context=context,
             reply=reply,
             sampled_ids=sampled_ids,
             end_token=ids[len(sampled_ids) :],
-            sampled_text=sampled_text.replace(MARK, "\ufffd"),
+            sampled_text=without_own_characters(sampled_text),
         )
         self.turns.append(turn)
-        return reply
+
+    def _without_end_token(self, ids: list[int]) -> list[int]:
+        return ids[:-1] if ids[-1] in self.chat_format.tokenizer.end_tokens else ids
 
     def piece_before(self, context: TurnContext) -> Piece | None:
         """The one that the context continues."""

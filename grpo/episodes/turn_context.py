@@ -9,13 +9,12 @@ Otherwise the history was rewritten. All of it is then tokenized, but for what i
 """
 
 import bisect
-import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from grpo.data.chat_format import MARK, ChatFormat, TemplateError, without_spaces
-from grpo.data.messages import Messages, ToolSchemas
-from grpo.data.prompts import Prompt, ends_in_thinking
+from grpo.data.chat_format import MARK, ChatFormat, TemplateError, with_guarded_thinking_tags, without_spaces
+from grpo.data.messages import Messages, ToolSchemas, thinking_of
+from grpo.data.prompts import Prompt, asks_for_second_reply, ends_in_thinking
 from grpo.episodes.protocol import Reply, TurnRequest
 
 
@@ -25,9 +24,14 @@ class TurnContext:
 
     request: TurnRequest
     messages: Messages
+    rendered_messages: Messages  # as the template is given them
     text: str  # as the template renders the messages
     ids: list[int]  # with earlier replies as they were sampled
     starts_in_thinking: bool
+
+    @property
+    def continues_a_reply(self) -> bool:
+        return self.messages[-1]["role"] == "assistant" and bool(self.messages[-1]["content"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,54 +52,78 @@ class ContextBuilder:
     def context_for(self, request: TurnRequest) -> TurnContext:
         """Raises TemplateError if the model would not see the messages as they are."""
         prompt = self.prompt
-        if request.messages is None:
+        messages = request.messages
+        tools = request.tools
+        if messages is not None:
+            self.chat_format.check_shows(messages, tools)
+        is_the_prompt = messages == prompt.messages and tools == prompt.tools
+        if messages is None or (is_the_prompt and self.chat_format.tokenizer.uses_template):
             return TurnContext(
                 request=request,
                 messages=prompt.messages,
+                rendered_messages=prompt.messages,
                 text=prompt.text,
                 ids=prompt.ids.tolist(),
                 starts_in_thinking=prompt.ends_in_thinking,
             )
-        messages = request.messages
-        tools = request.tools
-        self.chat_format.check_shows(messages, tools)
-        text = self._render(messages, tools)
         handed_back = self._handed_back(messages)
-        ids = self._ids_by_appending(messages, tools, text, handed_back)
+        rendered = [self._for_template(message, handed_back.get(place)) for place, message in enumerate(messages)]
+        text = self.chat_format.render(rendered, tools)
+        ids = self._ids_by_appending(messages, rendered, tools, text, handed_back)
         if ids is None:
-            ids = self._ids_by_rendering(messages, tools, text, handed_back)
+            ids = self._ids_by_rendering(rendered, tools, text, handed_back)
         return TurnContext(
-            request=request, messages=messages, text=text, ids=ids, starts_in_thinking=ends_in_thinking(text, messages)
+            request=request,
+            messages=messages,
+            rendered_messages=rendered,
+            text=text,
+            ids=ids,
+            starts_in_thinking=ends_in_thinking(text, messages),
         )
 
-    def _render(self, messages: Messages, tools: ToolSchemas | None) -> str:
-        """Special tokens in what tools and environments say are plain text. The row's prompt may have real ones."""
-        escaped = []
-        for message in messages:
-            if message["role"] in ("tool", "user") and message not in self.prompt.messages:
-                message = message | {"content": self.chat_format.as_plain_text(message["content"])}
-            escaped.append(message)
-        return self.chat_format.render(escaped, tools)
+    def _for_template(self, message: dict[str, Any], turn: Turn | None) -> dict[str, Any]:
+        """Return a message as the template is given it. `turn` is the one in which the model wrote it, if any.
+
+        Special tokens in what tools and environments say are plain text. The row's prompt may have real ones.
+        """
+        if message["role"] in ("tool", "user") and message not in self.prompt.messages:
+            return message | {"content": self.chat_format.as_plain_text(message["content"])}
+        if turn is None or "tool_calls" in turn.reply or turn.context.continues_a_reply:
+            return message
+        parsed = self._as_sampled(turn)
+        return message | parsed | {"content": parsed["content"].removesuffix(self.chat_format.replies.closing)}
 
     def _handed_back(self, messages: Messages) -> dict[int, Turn]:
         """The turns whose replies are among the messages, by their place there."""
         found = {}
-        for place, message in enumerate(messages):
+        for place, message in enumerate(messages[:-1] if asks_for_second_reply(messages) else messages):
             if message["role"] != "assistant" or self.prompt.messages[place : place + 1] == [message]:
                 continue
+            if "tool_calls" in message and not self.chat_format.reads_calls:
+                continue  # only the template knows how such a call and its result are written
             alike = [turn for turn in self.turns if _is_reply(message, turn.reply)]
             in_its_place = [turn for turn in alike if turn.context.messages == messages[:place]]
             if alike:
                 found[place] = (in_its_place or alike)[-1]
         return found
 
+    def _as_sampled(self, turn: Turn) -> dict[str, Any]:
+        """Return a turn's reply with its calls as text, in which the template takes no argument for thinking."""
+        text = turn.sampled_text
+        starts_in_thinking = turn.context.starts_in_thinking
+        if "tool_calls" in turn.reply or turn.reply.call_error:
+            start = self.chat_format.call_format.start_of_calls(text, starts_in_thinking)
+            text = text[:start] + with_guarded_thinking_tags(text[start:])
+        if turn.context.continues_a_reply:
+            return {"role": "assistant", "content": text}
+        return self.chat_format.replies.message_of(text, starts_in_thinking)
+
     def _marked(self, turn: Turn) -> dict[str, Any]:
-        is_new_reply = turn.context.messages[-1]["role"] != "assistant"
-        opening = self.chat_format.dropped_thinking_tag if is_new_reply and turn.context.starts_in_thinking else ""
-        return {"role": "assistant", "content": opening + turn.sampled_text + MARK}
+        message = self._as_sampled(turn)
+        return message | {"content": message["content"] + MARK}
 
     def _ids_by_appending(
-        self, messages: Messages, tools: ToolSchemas | None, text: str, handed_back: dict[int, Turn]
+        self, messages: Messages, rendered: Messages, tools: ToolSchemas | None, text: str, handed_back: dict[int, Turn]
     ) -> list[int] | None:
         """The latest turn's ids, and then the new messages'. None if anything before those has changed."""
         if not handed_back:
@@ -104,22 +132,23 @@ class ContextBuilder:
         turn = handed_back[place]
         if turn.context.messages != messages[:place]:
             return None
-        before = messages[:place]
+        before = rendered[:place]
         marked = self._marked(turn)
         if before[-1]["role"] == "assistant":  # the turn has continued that message
             marked["content"] = before.pop()["content"] + marked["content"]
         try:
-            head, *tails = self._render([*before, marked, *messages[place + 1 :]], tools).split(MARK)
+            head, *tails = self.chat_format.render([*before, marked, *rendered[place + 1 :]], tools).split(MARK)
         except TemplateError:
             return None
         # Templates trim a reply, and the model has seen it untrimmed: that is no change of history.
         is_unchanged = without_spaces(head) == without_spaces(turn.context.text + turn.sampled_text)
+        is_unchanged &= head.startswith(turn.context.text)
         if len(tails) != 1 or not is_unchanged or not text.endswith(tails[0]):
             return None
         return turn.context.ids + turn.sampled_ids + self._ids_after(turn, tails[0])
 
     def _ids_by_rendering(
-        self, messages: Messages, tools: ToolSchemas | None, text: str, handed_back: dict[int, Turn]
+        self, rendered: Messages, tools: ToolSchemas | None, text: str, handed_back: dict[int, Turn]
     ) -> list[int]:
         """What the template keeps of each reply still has its sampled ids."""
         # Some templates refuse a tool's result unless the call before it is given as one.
@@ -127,11 +156,11 @@ class ContextBuilder:
         for turns in (handed_back, without_calls):
             if not turns:
                 break
-            marked = list(messages)
+            marked = list(rendered)
             for place, turn in turns.items():
                 marked[place] = self._marked(turn)
             try:
-                parts = self._render(marked, tools).split(MARK)
+                parts = self.chat_format.render(marked, tools).split(MARK)
             except TemplateError:
                 continue
             if len(parts) == len(turns) + 1:
@@ -168,18 +197,21 @@ class ContextBuilder:
         return end_from(first)
 
     def _ids_after(self, turn: Turn, text: str) -> list[int]:
-        """`text` begins with the template's end of turn. The end token that was sampled stands for the template's."""
+        """Return the ids after a turn's reply. `text` begins with the template's end of that turn.
+
+        Another end token that was sampled stands for the template's. But a template that knows the sampled one has
+        its reasons to write another, and the next role's tag is part of the next message. Those stay, as a server
+        would have them.
+        """
+        replies = self.chat_format.replies
+        if turn.sampled_text.endswith(replies.closing):
+            text = text.removeprefix(replies.closing)
         ids = self.chat_format.encode(text, is_start=False)
         if not ids:
             return []  # the reply is to be continued
-        if turn.end_token and (ids[0] in self.chat_format.tokenizer.end_tokens or self._is_end_of_turn(ids[0])):
-            del ids[0]
-        return turn.end_token + ids
-
-    def _is_end_of_turn(self, token: int) -> bool:
-        """Of a base model, whose config knows only the end of a document."""
-        text = self.chat_format.decode([token])
-        return token in self.chat_format.special_ids and re.search("end|eo[tm]", text) is not None
+        if not turn.end_token or turn.end_token == [replies.end_token] or replies.next_role_tag:
+            return ids
+        return turn.end_token + (ids[1:] if ids[0] in replies.end_tokens else ids)
 
 
 class _Kept(NamedTuple):
@@ -193,4 +225,5 @@ def _is_reply(message: dict[str, Any], reply: Reply) -> bool:
     def calls_of(holder: dict[str, Any]) -> list[tuple[str, Any]]:
         return [(call["function"]["name"], call["function"]["arguments"]) for call in holder.get("tool_calls", [])]
 
-    return bool(message["content"] == reply["content"] and calls_of(message) in ([], calls_of(reply)))
+    has_same_text = message["content"] == reply["content"] and thinking_of(message) == thinking_of(reply)
+    return bool(has_same_text and calls_of(message) in ([], calls_of(reply)))

@@ -3,6 +3,7 @@
 import itertools
 
 from grpo.config.parts import Config
+from grpo.data.demonstrations import is_trained_on
 from grpo.data.loader import PromptSet
 from grpo.data.mixture_loader import MixtureLoader
 from grpo.data.prompts import Prompt
@@ -40,7 +41,7 @@ class DemonstrationGenerator:
 
     def _rollouts_of(self, prompt: Prompt, group: int) -> list[Rollout]:
         demonstration = prompt.row.demonstration or []
-        replies = [message for message in demonstration if message["role"] == "assistant"]
+        replies = list(filter(is_trained_on, demonstration))
         counts = EpisodeCounts(
             turns=len(replies), tool_calls=sum(len(reply.get("tool_calls", [])) for reply in replies)
         )

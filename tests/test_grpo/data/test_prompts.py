@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import tokenizers
+import transformers as hf
 
 import tiny
 from grpo.config.schema import DataSettings
@@ -89,15 +90,82 @@ def test_a_begun_reply_is_continued_and_a_worked_solution_is_never_shown(models)
         assert prompt_of(models("llama"), record).text == "<s>u:Q\na:"
 
 
-def test_tools_are_rendered_or_warned_of(models, with_template, caplog):
+def test_tools_are_rendered_or_refused(models, with_template, caplog):
     folder = with_template("{{ tools | tojson if tools }}" + tiny.TEMPLATE)
     tools = [{"type": "function", "function": {"name": "add", "parameters": None}}]
     for column in (tools, json.dumps(tools)):
         expected = '[{"type": "function", "function": {"name": "add"}}]<s>u:Q\na:'
         assert prompt_of(folder, dict(prompt="Q", tools=column)).text == expected
     assert prompt_of(folder, dict(prompt="Q", tools="a hammer")).text == "<s>u:Q\na:" and not caplog.text
-    prompt_of(models("llama"), dict(prompt="Q", tools=tools))
-    assert "has tools, which no chat template shows" in caplog.text
+    assert prompt_of(models("llama"), dict(prompt="Call add", tools=tools)).text == "<s>u:Call add\na:"
+    with pytest.raises(UserError, match="has tools, which no chat template shows"):
+        prompt_of(models("llama"), dict(prompt="Q", tools=tools))
+
+
+def test_a_null_default_stays_in_a_tools_schema(with_template):
+    tools = [{"name": "f", "parameters": {"properties": {"to": {"default": None}}}}]
+    prompt = prompt_of(with_template("{{ tools | tojson }}" + tiny.TEMPLATE), dict(prompt="Q", tools=tools))
+    assert prompt.text.startswith(json.dumps(tools))
+
+
+def test_developer_messages_and_text_parts_are_as_vllm_serves_them(models, with_template):
+    parts = [{"type": "text", "text": "Q"}, {"type": "text", "text": "R"}]
+    chat = [{"role": "system", "content": "S"}, {"role": "developer", "content": "D"}, CHAT[0] | {"content": parts}]
+    assert prompt_of(models("llama"), dict(prompt=chat)).text == "<s>s:S\n\nD\nu:Q\nR\na:"
+    assert prompt_of(models("llama"), dict(prompt=chat[1:]), system_prompt="T").text == "<s>s:D\nu:Q\nR\na:"
+    knows_the_role = with_template("{% set role = 'developer' %}" + tiny.TEMPLATE)
+    assert prompt_of(knows_the_role, dict(prompt=chat)).text == "<s>s:S\nd:D\nu:Q\nR\na:"
+
+
+def test_a_system_column_goes_first_unless_it_is_used_otherwise(models):
+    prompt = prompt_of(models("llama"), dict(prompt="Q", System="S"), system_prompt="T")
+    assert prompt.text == "<s>s:S\nu:Q\na:" and prompt.row.key == prompt_of(models("llama"), dict(prompt="Q")).row.key
+    in_template = prompt_of(models("llama"), dict(prompt="Q", system="S"), prompt_template="{system}: {prompt}")
+    assert in_template.text == "<s>u:S: Q\na:"
+
+
+def test_a_call_in_a_prompt_has_its_arguments_as_an_object():
+    older = {"role": "assistant", "function_call": {"name": "f", "arguments": '{"to": null}'}}
+    prompt = ColumnChoice().row(dict(prompt=[*CHAT, older, {"role": "function", "content": "7"}])).prompt
+    assert prompt[1]["tool_calls"] == [{"type": "function", "function": {"name": "f", "arguments": {"to": None}}}]
+    assert prompt[2]["role"] == "tool"
+
+
+def test_a_huge_prompt_is_dropped_without_being_tokenized_whole(models, tmp_path, monkeypatch):
+    lines = [json.dumps({"prompt": text}) for text in ("word " * 1_400_000, "Q")]
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    rows = open_rows(str(save(tmp_path / "d.jsonl", "\n".join(lines))), DataSettings())
+    prompts = PromptSet("train", rows, np.arange(2), tokenizer(models("llama")), 20)
+    inner_class = type(prompts.tokenizer.inner)
+    encode = inner_class._encode_plus
+    lengths = []
+
+    def measured_encode(inner, text, *arguments, **options):
+        lengths.append(len(text))
+        return encode(inner, text, *arguments, **options)
+
+    monkeypatch.setattr(inner_class, "_encode_plus", measured_encode)
+    prompts.check()
+    assert [prompt.row.prompt for prompt in prompts.all()] == ["Q"] and not prompts.bad_rows
+    assert 1000 < sum(lengths) < 40_000
+
+
+def test_a_long_text_of_few_tokens_is_not_dropped(tmp_path):
+    tiny.write(tmp_path, "llama", vocab_size=128)
+    inner = hf.AutoTokenizer.from_pretrained(tmp_path)
+    inner.add_tokens(["=" * 999])
+    inner.save_pretrained(tmp_path)
+    prompt = tokenizer(tmp_path).prompt(Row("=" * 999 * 100, {}), max_tokens=106)
+    assert prompt.ids.tolist() == inner.encode(prompt.text, add_special_tokens=False) and len(prompt.ids) == 106
+
+
+@pytest.mark.parametrize("depth", [900, 100_000])
+@pytest.mark.parametrize("column", ["prompt", "tools"])
+def test_a_cell_of_json_that_is_nested_too_deep_is_refused_with_its_line(tmp_path, column, depth):
+    cell = '[{"role": "user", "content": "Q", "more": ' + "[" * depth + "]" * depth + "}]"
+    file = save(tmp_path / "d.jsonl", '{"prompt": "Q"}\n' + json.dumps({"prompt": "Q"} | {column: cell}))
+    with pytest.raises(UserError, match="line 2: it is nested more than 64 deep"):
+        open_rows(str(file), DataSettings())
 
 
 def test_who_opens_the_thinking(models, with_template):
@@ -114,10 +182,8 @@ def test_who_opens_the_thinking(models, with_template):
 
 
 def test_tags_that_are_special_tokens_reach_the_reward(tmp_path):
-    from transformers import AutoTokenizer
-
     tiny.write(tmp_path, "llama", vocab_size=128)
-    inner = AutoTokenizer.from_pretrained(tmp_path)
+    inner = hf.AutoTokenizer.from_pretrained(tmp_path)
     inner.add_tokens(["<think>", "</think>", "<answer>", "</answer>", "<|sep|>"], special_tokens=True)
     inner.save_pretrained(tmp_path)
     ids = inner.encode("<think>a<|sep|></think><answer>7</answer></s>")

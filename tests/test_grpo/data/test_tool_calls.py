@@ -1,6 +1,10 @@
 """Each family's way to write a call."""
 
+import json
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from grpo.data import tool_calls
 from grpo.data.tool_calls import ToolCall
@@ -40,6 +44,24 @@ def test_a_call_is_read_and_no_beginning_of_one_is(name):
 def test_what_is_no_call_is_an_error(body):
     parsed = tool_calls.HERMES.parse(f"<tool_call>{body}</tool_call>", TOOLS, False)
     assert not parsed.calls and parsed.error.startswith("The tool call is malformed")
+
+
+TAGS = ["<tool_call>", "</tool_call>", "</TOOLCALL>", "[TOOL_CALLS]", "<|tool_call|>", "<think>", "</think>"]
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+@given(parts=st.lists(st.sampled_from([*TAGS, '"', "\\", "}", "]", "a", "\n"]), max_size=6))
+def test_an_argument_may_hold_any_tag(name, parts):
+    value = "".join(parts)
+    text = WRITTEN[name].replace(" 007", value if name == "QWEN_XML" else json.dumps(value)[1:-1])
+    times = 1 if name == "LLAMA" else 2
+    wanted = ToolCall("f", {"n": 3, "text": value})
+    assert getattr(tool_calls, name).parse(text * times, TOOLS, False) == ("", [wanted] * times, None)
+
+
+def test_arguments_that_are_nested_too_deep_to_copy_are_an_error():
+    text = WRITTEN["HERMES"].replace("3", "[" * 900 + "]" * 900)
+    assert "nested more than 64 deep" in tool_calls.HERMES.parse(text, TOOLS, False).error
 
 
 def test_an_answer_in_json_is_no_call():

@@ -4,20 +4,19 @@ import importlib.util
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import transformers as hf
 from tokenizers import Regex
 from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
+import chats
 from grpo.config.schema import DataSettings
 from grpo.data.chat_format import ChatFormat
 from grpo.data.prompts import Tokenizer
 from grpo.data.rows import Row
 from grpo.episodes.dialogue import Dialogue
 from grpo.episodes.protocol import TurnRequest
-from grpo.types import Completion
 from megatron_bridge.source import Source
 
 pytestmark = pytest.mark.slow
@@ -81,15 +80,8 @@ def test_the_ids_are_those_of_a_full_render(name, models, tmp_path):
     def turn(text):
         context = dialogue.context_for(TurnRequest(0, 0, list(messages), TOOLS))
         assert context.ids == tokenizer.inner.apply_chat_template(plain, TOOLS, add_generation_prompt=True)["input_ids"]
-        ids = np.array(tokenizer.inner.encode(text + special[0], add_special_tokens=False))
-        completion = Completion(
-            ids=ids,
-            logprobs=np.zeros(len(ids)),
-            policy_versions=np.ones(len(ids)),
-            finish_reason="stop",
-            routed_experts=None,
-        )
-        messages.append(dialogue.add_turn(context, completion))
+        ids = tokenizer.inner.encode(text + special[0], add_special_tokens=False)
+        messages.append(dialogue.add_turn(context, chats.completion_of(ids)))
         plain.append({"role": "assistant", "content": text} if name == "granite" else dict(messages[-1]))
         if name == "nemotron_3_nano":  # its template wants the thinking whole
             plain[-1]["content"] = "<think>\n" + plain[-1]["content"]

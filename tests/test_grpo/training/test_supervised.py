@@ -1,8 +1,12 @@
 """--sft, against transformers' own loss."""
 
+import datetime
+import json
 from dataclasses import replace
 
+import datasets
 import pyarrow
+import pyarrow.parquet
 import pytest
 import torch
 import transformers as hf
@@ -15,8 +19,11 @@ import tiny
 from chats import END, call, text_of
 from emulated import loop
 from grpo.config.schema import DataSettings
-from grpo.data.demonstrations import DemonstrationTokenizer
+from grpo.data.row_store import open_rows
 from grpo.data.rows import ColumnChoice
+from grpo.episodes.demonstration_tokenizer import DemonstrationTokenizer
+from grpo.run.folder import RunFolder
+from grpo.run.restart import first_start
 from megatron_bridge.checkpoint.load import CheckpointReader
 from megatron_bridge.source import Source
 
@@ -44,6 +51,11 @@ DIALOGUES = [
     [user("c"), assistant("", tool_calls=[CALL]), {"role": "tool", "content": "hi"}, assistant("hi")],
 ]
 HELD_OUT = [[user("d"), assistant("four"), user("so"), assistant("five")]]
+
+
+@pytest.fixture(scope="module")
+def glm_like_model(tmp_path_factory):
+    return chats.write_glm_like_model(tmp_path_factory.mktemp("glm"))
 
 
 def transformers_loss(model, folder, dialogues):
@@ -81,11 +93,20 @@ def test_the_loss_and_the_gradient_are_transformers(chat_model, tmp_path):
         assert hf.AutoTokenizer.from_pretrained(folder).chat_template == MARKED
 
 
-def trained_text(model, record, template=None, **reading):
+def pieces_of(model, record, template=None, **reading):
+    """`record` may also be a Row."""
     reading = DataSettings(sft=True, **reading)
     tokenizer = DemonstrationTokenizer(replace(Source.open(str(model)), chat_template=template), reading)
-    prompt = tokenizer.prompt(ColumnChoice.of(reading).row(record))
-    return [text_of(ids[mask]) for ids, mask in prompt.demonstration]
+    row = ColumnChoice.of(reading).row(record) if isinstance(record, dict) else record
+    return tokenizer.prompt(row).demonstration
+
+
+def trained_text(model, record, template=None, **reading):
+    return [text_of(ids[mask]) for ids, mask in pieces_of(model, record, template, **reading)]
+
+
+def whole_text(model, record, template=None, **reading):
+    return [text_of(ids) for ids, _ in pieces_of(model, record, template, **reading)]
 
 
 def test_the_forms_of_a_demonstration(chat_model):
@@ -107,17 +128,173 @@ def test_only_replies_are_trained_where_the_template_rewrites_the_history(chat_m
     assert trained_text(chat_model, {"messages": DIALOGUES[1]}, template) == [f"two{END}", f"three more{END}"]
     in_a_row = {"messages": [user("q"), assistant("a"), assistant("b")]}
     assert trained_text(chat_model, in_a_row) == [f"a{END}b{END}"]
+    after_a_call = {"messages": [*DIALOGUES[2][:2], assistant("b")]}
+    assert trained_text(chat_model, after_a_call) == [f"{call('echo', text='hi')}{END}b{END}"]
 
 
-def test_a_template_that_drops_a_replys_thinking_is_refused(chat_model):
-    with pytest.raises(grpo.UserError, match="leaves out part of a reply"):
-        trained_text(chat_model, {"prompt": "q", "completion": "a</think>b"}, chats.STRIPS_THINKING)
+def test_thinking_is_trained_though_the_template_cuts_it_from_a_content(chat_model):
+    record = {"messages": [user("q"), assistant("a</think>b"), user("r"), assistant("c</think>d")]}
+    assert trained_text(chat_model, record, chats.STRIPS_THINKING) == [f"a</think>b{END}", f"c</think>d{END}"]
+    assert "a</think>" not in whole_text(chat_model, record, chats.STRIPS_THINKING)[1]
 
 
-def test_parquet_adds_no_arguments_to_a_call(chat_model):
-    other = {"type": "function", "function": {"name": "roll", "arguments": {"sides": 6}}}
-    rows = [{"messages": [user("q"), assistant("", tool_calls=[made])]} for made in (CALL, other)]
-    assert trained_text(chat_model, pyarrow.Table.from_pylist(rows).to_pylist()[0]) == [call("echo", text="hi") + END]
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning", "thinking"])
+def test_thinking_beside_the_content_is_trained_or_refused(chat_model, key):
+    record = {"messages": [user("q"), assistant("b", **{key: "a"})]}
+    reads_it = chats.TEMPLATE.replace("{{ m.content }}", "{{ '[%s]' % m.thinking if m.thinking }}{{ m.content }}")
+    assert trained_text(chat_model, record, reads_it) == [f"[a]b{END}"]
+    like_r1 = chats.STRIPS_THINKING.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")
+    assert whole_text(chat_model, record, like_r1)[0].endswith(f"assistant\n<think>\na\n</think>\n\nb{END}")
+    assert trained_text(chat_model, record, like_r1) == [f"a\n</think>\n\nb{END}"]
+    with pytest.raises(grpo.UserError, match=f"has '{key}', which the chat template leaves out"):
+        trained_text(chat_model, record)
+    with pytest.raises(grpo.UserError, match=r"no room for any.*enable_thinking"):
+        trained_text(chat_model, record, like_r1.replace("<think>\n", "<think></think>"))
+
+
+def test_the_next_roles_tag_is_trained_where_it_ends_a_turn(glm_like_model):
+    messages = [user("q"), assistant("One."), user("More?"), assistant("Two.")]
+    tokenizer = hf.AutoTokenizer.from_pretrained(glm_like_model)
+    ((ids, mask),) = pieces_of(glm_like_model, {"messages": messages})
+    assert tokenizer.decode(ids) == "<|user|>q<|assistant|>One.<|user|>More?<|assistant|>Two.<|user|>"
+    assert tokenizer.decode(ids[mask]) == "One.<|user|>Two.<|user|>"
+    ((ids, mask),) = pieces_of(glm_like_model, {"messages": DIALOGUES[2]})
+    assert tokenizer.decode(ids[mask]) == call("echo", text="hi") + "<|observation|>hi<|user|>"
+
+
+def test_a_reply_ends_once_and_on_a_token_that_stops_the_model(chat_model, tmp_path):
+    base_model = chats.write_model(tmp_path, end_ids=[chats.TOKENS.index("</s>")])
+    assert trained_text(base_model, {"messages": DIALOGUES[1]}) == ["two</s>three more</s>"]
+    assert trained_text(chat_model, {"prompt": "q", "completion": f"r{END}\n"}) == [f"r{END}"]
+    ((ids, mask),) = pieces_of(chat_model, {"prompt": "q", "completion": "<s>old</s> new"})
+    assert text_of(ids[mask]) == f"<s>old</s> new{END}" and chats.TOKENS.index("</s>") not in ids
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [
+        dict(loss=False),
+        dict(weight=0),
+        dict(train=False),
+        dict(training=False),
+        dict(masked=True),
+        dict(loss_scale=0),
+    ],
+    ids=lambda mark: next(iter(mark)),
+)
+def test_a_marked_reply_is_context_only(chat_model, mark):
+    messages = [user("q"), assistant("a"), user("r") | mark, assistant("bad", **mark), user("s"), assistant("c")]
+    plain = [{"role": message["role"], "content": message["content"]} for message in messages]
+    assert trained_text(chat_model, {"messages": messages}) == [f"a{END}c{END}"]
+    assert whole_text(chat_model, {"messages": messages}) == whole_text(chat_model, {"messages": plain})
+    assert trained_text(chat_model, {"messages": messages[2:]}) == [f"c{END}"]
+
+
+def test_a_system_column_is_used(chat_model):
+    wanted = whole_text(chat_model, {"messages": DIALOGUES[1]})
+    assert whole_text(chat_model, {"system": "s", "messages": DIALOGUES[1][1:]}, system_prompt="other") == wanted
+    assert whole_text(chat_model, {"system": "other", "messages": DIALOGUES[1]}) == wanted
+
+
+def test_what_is_not_text_is_trained_as_a_model_would_write_it(chat_model):
+    wanted = [call("echo", text="hi") + END]
+    for arguments in ({"text": "hi"}, '{"text": "hi"}', json.dumps('{"text": "hi"}')):
+        older = assistant(None, function_call={"name": "echo", "arguments": arguments})
+        assert trained_text(chat_model, {"messages": [user("q"), older]}) == wanted
+    assert trained_text(chat_model, {"messages": [user("q"), assistant("", tool_calls=json.dumps([CALL]))]}) == wanted
+
+    functions = [{"name": "echo", "description": "Echoes."}]
+    messages = [user("q"), older, {"role": "function", "name": "echo", "content": "hi"}, assistant("done")]
+    (text,) = whole_text(chat_model, {"messages": messages, "functions": functions})
+    assert "system\nEchoes." in text and "tool\nhi" in text
+
+    for completion, text in [
+        ({"a": None, "b": True}, '{"a": null, "b": true}'),
+        (False, "false"),
+        (assistant("r"), "r"),
+        (json.dumps([assistant("r")]), "r"),
+        ([assistant(None, refusal="No.")], "No."),
+    ]:
+        assert trained_text(chat_model, {"prompt": "q", "completion": completion}) == [text + END]
+
+
+def calling(arguments):
+    return [assistant("", tool_calls=[{"name": "echo", "arguments": arguments}])]
+
+
+@pytest.mark.parametrize(
+    ("columns", "says"),
+    [
+        (dict(completion=float("nan")), "the completion is nan"),
+        (dict(completion={"a": float("nan")}), "can't be written as JSON"),
+        (dict(completion=calling({"a": float("inf")})), "can't be written as JSON"),
+        (dict(completion=calling('"hi"')), "not JSON"),
+        (dict(completion=calling("[1]")), "Make them an object"),
+        (dict(completion=[assistant("a", weight=0.5)]), "'weight': 0.5"),
+        (dict(completion=[assistant("a", loss=False)]), "every reply is marked as context only, by 'loss'"),
+        (dict(completion=[assistant("a"), user("b") | {"loss": True}]), "a user message has 'loss'"),
+        (dict(completion=[assistant("a", train_detail=[{"begin_offset": 0}])]), "'train_detail'"),
+        (dict(completion=[assistant("a", images=["a.png"])]), "has 'images'"),
+        (dict(completion="a", history=[["b", "c"]]), "'history'"),
+        (dict(completion="a", chat_template_kwargs={"enable_thinking": False}), "its 'chat_template_kwargs' sets"),
+        (dict(completion="2 \u00d7 3"), "the tokenizer loses"),
+        (dict(completion=[assistant("a"), user("2 \u00d7 3"), assistant("b")]), "the tokenizer loses"),
+    ],
+)
+def test_what_can_not_be_honoured_is_refused_by_name(chat_model, columns, says):
+    with pytest.raises((ValueError, grpo.UserError), match=says):
+        trained_text(chat_model, {"prompt": "q", **columns}, "{{ '' if enable_thinking }}" + chats.TEMPLATE)
+
+
+def test_a_null_argument_is_kept_where_the_file_can_tell_it_from_an_absent_one(chat_model, tmp_path):
+    def first_of(name, data=None):
+        rows = open_rows(name, DataSettings(sft=True), python_data={name: data})
+        return trained_text(chat_model, rows[0])
+
+    def rows_with(encode):
+        arguments = ({"text": "hi", "to": None}, {"sides": 6, "to": "b"})
+        return [{"messages": [user("q"), *calling(encode(each))]} for each in arguments]
+
+    def parquet(rows):
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "d.parquet")
+        return str(tmp_path / "d.parquet")
+
+    kept = [call("echo", text="hi", to=None) + END]
+    assert first_of(str(runs.write_records(tmp_path / "d.jsonl", rows_with(dict)))) == kept
+    assert first_of(parquet(rows_with(json.dumps))) == kept
+    padded = pyarrow.Table.from_pylist(rows_with(dict))
+    assert first_of(parquet(rows_with(dict))) == [call("echo", text="hi") + END]
+    assert first_of("python:data", datasets.Dataset(padded)) == [call("echo", text="hi") + END]
+
+    # JSON that was saved from a table has the padding too, and only the tool's schema shows which nulls those are.
+    schema = {"name": "echo", "description": "Echoes.", "parameters": {"properties": {"text": {}, "to": {}}}}
+    assert trained_text(chat_model, padded.to_pylist()[0] | {"tools": [{"function": schema}]}) == kept
+
+
+def test_a_huge_reply_or_message_is_not_tokenized_whole(chat_model):
+    tokenizer = DemonstrationTokenizer(Source.open(str(chat_model)), DataSettings(sft=True))
+    huge = "word " * 1_400_000
+    for completion in ([assistant(huge)], [assistant("a"), user(huge), assistant("b")]):
+        row = ColumnChoice(demonstrates=True).row({"prompt": "q", "completion": completion})
+        assert 100 < len(tokenizer.prompt(row, max_tokens=100).ids) < 20_000
+
+
+def test_a_templates_date_is_the_runs_first_also_after_a_resume(chat_model, tmp_path):
+    """On two ranks. The first start is set back to another day, since the clock can't be set forward."""
+    (tmp_path / "t.jinja").write_text("{{ strftime_now('%Y-%m-%d') }}" + chats.TEMPLATE)
+    data = runs.write_records(tmp_path / "d.jsonl", [{"messages": messages} for messages in DIALOGUES])
+    settings = dict(sft=True, model=chat_model, data=data, chat_template_file=tmp_path / "t.jinja", prompts_per_step=2)
+    run = tmp_path / "run"
+    runs.train(output=run, steps=1, **settings)
+    stored = json.loads((run / "run.json").read_text())
+    first_day = datetime.datetime.fromisoformat(stored["began"]).date()
+    assert {record["prompt"][:10] for record in runs.rollouts(run, 1)} == {str(first_day)}
+
+    (run / "run.json").write_text(json.dumps(stored | {"began": "2020-02-29T23:59:00+09:00"}))
+    runs.train(2, output=run, steps=2, **settings)
+    assert [record["prompt"][:10] for record in runs.rollouts(run, 2)] == ["2020-02-29"] * 2
+    branch = first_start(RunFolder(tmp_path / "branch"), str(run / "checkpoints" / "step_000002"))
+    assert branch.isoformat() == "2020-02-29T23:59:00+09:00"
 
 
 def test_thinking_that_a_later_turn_hides_is_still_trained(chat_model):

@@ -1,0 +1,111 @@
+"""--sft: a row's conversation -> ids and a loss mask, by playing it as an episode whose replies are given."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from grpo.data.chat_format import BREAK, ChatFormat, TemplateError
+from grpo.data.demonstrations import is_trained_on
+from grpo.data.messages import Messages, ToolSchemas, functions_of
+from grpo.data.prompts import BadPromptError, MaskedIds, Prompt, Tokenizer, may_be_far_too_long
+from grpo.data.reply_text import ReplyWriter, before_new_reply
+from grpo.data.rows import Row
+from grpo.episodes.dialogue import Dialogue
+from grpo.episodes.pieces import Piece
+from grpo.episodes.protocol import TurnRequest
+
+
+class DemonstrationTokenizer(Tokenizer):
+    """Its prompts are whole conversations."""
+
+    length_flag = "--max-total-tokens"
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat(self)
+
+    def prompt(self, row: Row, max_tokens: int | None = None) -> Prompt:
+        max_tokens = self.limit(max_tokens)
+        self._check_row_arguments(row)
+        prompt = super().prompt(row, max_tokens)
+        if len(prompt.ids) > max_tokens:
+            return prompt
+        try:
+            return self._played(prompt, max_tokens)
+        except TemplateError as error:
+            raise BadPromptError(f"{row.place}: {error}") from error
+
+    def _played(self, prompt: Prompt, max_tokens: int) -> Prompt:
+        assert prompt.row.demonstration
+        chat_format = self.chat_format
+        dialogue = Dialogue(chat_format, prompt)
+        messages = prompt.messages + [_without_unknown_nulls(each, prompt.tools) for each in prompt.row.demonstration]
+        is_large = may_be_far_too_long(str(messages), max_tokens)
+        places = [place for place in range(len(prompt.messages), len(messages)) if is_trained_on(messages[place])]
+        for number, place in enumerate(places):
+            history = before_new_reply(messages[:place])
+            if is_large and (start := self.start_beyond(chat_format.render(history, prompt.tools), max_tokens)):
+                return replace(prompt, ids=np.array(start, np.int32))
+            context = dialogue.context_for(TurnRequest(0, number, history, prompt.tools))
+            writer = ReplyWriter(chat_format, context.rendered_messages[:place], prompt.tools, context.text)
+            text = writer.text_of(messages[place])
+            if start := self.start_beyond(text, max_tokens):
+                return replace(prompt, ids=np.array(start, np.int32))
+            ids = chat_format.encode(text, is_start=False)
+            dialogue.add_given_turn(context, ids, messages[place])
+            decoded = dialogue.turns[-1].sampled_text + chat_format.decode(ids[-1:])
+            self.check_round_trip(prompt.row, text.replace(BREAK, ""), decoded)
+            if is_large and len(context.ids) + len(ids) > max_tokens:
+                break
+        self._check_read_as_written(prompt, context.messages, context.ids)
+
+        pieces = list(map(_masked_ids, dialogue.pieces))
+        if max(piece.ids.max() for piece in pieces) >= self.model_vocab:
+            problem = f"the tokenizer gives an id beyond the model's {self.model_vocab}"
+            raise BadPromptError(f"{prompt.row.place}: {problem}. Use the model's own tokenizer.")
+        longest = max((piece.ids for piece in pieces), key=len)
+        return replace(prompt, text=(context.text + text).replace(BREAK, ""), ids=longest, demonstration=pieces)
+
+    def _check_read_as_written(self, prompt: Prompt, messages: Messages, ids: list[int]) -> None:
+        """Refuse a row if the tokenizer loses text of the messages between its trained replies."""
+        contents = [message["content"] for message in messages[len(prompt.messages) :] if not is_trained_on(message)]
+        decoded = self.chat_format.decode(ids) if contents else ""
+        for content in contents:
+            if content.strip() not in decoded:  # the template may just have escaped or cut it
+                self.check_round_trip(prompt.row, content, self.chat_format.decode(self.encode(content)))
+
+    def _check_row_arguments(self, row: Row) -> None:
+        """TRL and verl take template arguments from a row. Here they are the same for a whole data set."""
+        given = row.columns.get("chat_template_kwargs")
+        arguments = {"enable_thinking": row.columns.get("enable_thinking")} | (given if isinstance(given, dict) else {})
+        for key, value in arguments.items():
+            if value is not None and key in self.variables and self.reading.chat_template_args.get(key) != value:
+                column = key if key in row.columns else "chat_template_kwargs"
+                raise BadPromptError(
+                    f"{row.place}: its '{column}' sets {key} to {value!r:.40}, and a row can't have template arguments "
+                    "of its own. Give the same with --chat-template-args, or remove that column."
+                )
+
+
+def _without_unknown_nulls(message: dict[str, Any], tools: ToolSchemas | None) -> dict[str, Any]:
+    """Drop a null argument that its tool does not have. JSON that was saved from Arrow has those of all tools."""
+    if not tools or "tool_calls" not in message:
+        return message
+    functions = functions_of(tools)
+    calls = []
+    for call in message["tool_calls"]:
+        function = call["function"]
+        parameters = functions.get(function["name"], {}).get("parameters")
+        if isinstance(parameters, dict) and isinstance(known := parameters.get("properties", parameters), dict):
+            kept = {key: value for key, value in function["arguments"].items() if value is not None or key in known}
+            function = function | {"arguments": kept}
+        calls.append(call | {"function": function})
+    return message | {"tool_calls": calls}
+
+
+def _masked_ids(piece: Piece) -> MaskedIds:
+    loss_mask = np.zeros(len(piece.ids), bool)
+    loss_mask[piece.prompt_tokens :] = piece.loss_mask
+    return MaskedIds(np.array(piece.ids, np.int32), loss_mask)
