@@ -2,10 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any, NamedTuple
 
 from grpo.config.parts import Config
 from grpo.config.schema import flag
 from grpo.data.tokenizer_files import load_tokenizer
+from grpo.training.frozen_source import FrozenSource
 from megatron_bridge.errors import UserError, shown
 from megatron_bridge.families import architecture_of
 from megatron_bridge.families.hf_config import HfConfig
@@ -30,18 +33,45 @@ def read_other_architectures(config: Config) -> dict[str, Architecture]:
 
 def open_other_sources(config: Config, policy: Source) -> dict[str, Source]:
     """By role."""
-    sources = {}
+    sources: dict[str, Source] = {}
     for role, name in config.other_models.items():
         with _naming(role):
-            sources[role] = Source.open(name)
-            _check_vocabulary(sources[role], policy)
+            other = Source.open(name)
+            own_tokenizer = load_tokenizer(policy.folder)
+            other_tokenizer = load_tokenizer(other.folder)
+            _check_vocabulary(other, other_tokenizer.get_vocab(), policy, own_tokenizer.get_vocab())
+            merged = _merged_end_tokens(_Stopping.of(policy, own_tokenizer), _Stopping.of(other, other_tokenizer))
+        opened = {field.name: getattr(other, field.name) for field in fields(other)}
+        sources[role] = FrozenSource(**opened, merged_end_tokens=merged)
     return sources
 
 
-def _check_vocabulary(other: Source, policy: Source) -> None:
+class _Stopping(NamedTuple):
+    """What a model's files say about the token on which it ends a reply."""
+
+    end_tokens: set[int]
+    eos_token: int | None
+    in_template: set[int]  # the end tokens that its own chat template names
+
+    @staticmethod
+    def of(source: Source, tokenizer: Any) -> "_Stopping":
+        known = min(len(tokenizer), source.architecture.vocab)
+        listed = source.end_tokens | {tokenizer.eos_token_id}
+        end_tokens = {token for token in listed if token is not None and 0 <= token < known}
+        template = str(tokenizer.chat_template or "")
+        texts = {token: tokenizer.convert_ids_to_tokens(token) for token in end_tokens}
+        in_template = {token for token, text in texts.items() if text and text in template}
+        return _Stopping(end_tokens, tokenizer.eos_token_id, in_template)
+
+
+def _merged_end_tokens(policy: _Stopping, other: _Stopping) -> tuple[int, ...]:
+    """Return the end tokens of both models, or none if they stop alike."""
+    end_tokens = policy.end_tokens | other.end_tokens
+    return tuple(sorted(end_tokens)) if policy != other and len(end_tokens) > 1 else ()
+
+
+def _check_vocabulary(other: Source, other_ids: dict[str, int], policy: Source, own_ids: dict[str, int]) -> None:
     """Every id must mean the same to both. The rows that pad a vocabulary may differ."""
-    own_ids = load_tokenizer(policy.folder).get_vocab()
-    other_ids = load_tokenizer(other.folder).get_vocab()
     different = [token for token in own_ids | other_ids if own_ids.get(token) != other_ids.get(token)]
     advice = "It is given the policy's token ids, so take a model with the same tokenizer."
     if different:

@@ -2,11 +2,16 @@
 
 import statistics
 
+import torch
+
 import reference
 
 
-def backward(student, teacher, records, coef=1.0, temperature=1.0, kl_reference=None, kl_coef=0.0):
-    """Leaves the gradient in the student. Returns the mean of its log-prob less the teacher's."""
+def backward(student, teacher, records, coef=1.0, temperature=1.0, kl_reference=None, kl_coef=0.0, end_tokens=()):
+    """Leaves the gradient in the student. Returns the mean of its log-prob less the teacher's.
+
+    The `end_tokens` count as one token.
+    """
     tokens = sum(int(reference.mask_of(record).sum()) for record in records)
     total = 0.0
     for record in records:
@@ -22,6 +27,10 @@ def backward(student, teacher, records, coef=1.0, temperature=1.0, kl_reference=
         mask = reference.mask_of(record)
         own = logprobs(student)
         gap = (logprobs(teacher) - own).detach()
+        if end_tokens:
+            widened = [[*ids, *end_tokens] if set(ids) & set(end_tokens) else ids for ids in record.get("kept_ids", [])]
+            of_teacher = merged_logprobs(teacher, record | {"kept_ids": widened}, temperature, end_tokens)
+            gap = (of_teacher - merged_logprobs(student, record, temperature, end_tokens)).detach()
         weight = (own.detach() - own.new_tensor(record["logprobs"])).exp().clamp(max=2) if "logprobs" in record else 1
         losses = -weight * (advantage + coef * gap) * own
         if kl_reference:
@@ -30,6 +39,12 @@ def backward(student, teacher, records, coef=1.0, temperature=1.0, kl_reference=
         (losses[mask].sum() / tokens).backward()
         total -= gap[mask].sum().item()
     return total / tokens
+
+
+def merged_logprobs(model, record, temperature, end_tokens):
+    everything = reference.completion_logprobs(model, record, temperature)
+    is_end = torch.tensor([token in end_tokens for token in record["completion_ids"]])
+    return torch.where(is_end, everything[:, list(end_tokens)].logsumexp(1), reference.chosen(everything, record))
 
 
 def saved_gradient_error(run, student):

@@ -4,9 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from grpo.config.parts import Config
+from grpo.training.frozen_source import FrozenSource
+from grpo.training.merged_end_tokens import Logprobs, logprobs_of_stopping, shares_among_end_tokens
 from megatron_bridge.model import Model
 from megatron_bridge.packing.packer import Batch
 from megatron_bridge.parallel.world import World
@@ -25,6 +28,7 @@ class FrozenModel:
         """`role` is a key of `config.frozen_models`. Build this before the trainer, while the device has room."""
         self.role = role
         self.is_the_source = not config.frozen_models[role]
+        self.merged_end_tokens = np.array(source.merged_end_tokens if isinstance(source, FrozenSource) else (), int)
         self.model = None
         self.weights = Offloader([])
         if self.is_the_source and config.model.lora:  # it is then the policy without its adapters
@@ -42,8 +46,17 @@ class FrozenModel:
         with self._loaded(trainer) as model:
             for batch in batches:
                 scored = self._as_it_takes(batch, trainer.model.source.architecture.vocab)
-                batch.add_loss_input(f"{self.role}_logprobs", model.logprobs(scored))
+                logprobs = self._logprobs(model, scored)
                 batch.flops = scored.flops
+                if len(self.merged_end_tokens):
+                    shares = shares_among_end_tokens(trainer.model, batch, self.merged_end_tokens)
+                    logprobs = list(map(np.add, logprobs, shares))
+                batch.add_loss_input(f"{self.role}_logprobs", logprobs)
+
+    def _logprobs(self, model: Model, batch: Batch) -> Logprobs:
+        if len(self.merged_end_tokens):
+            return logprobs_of_stopping(model, batch, self.merged_end_tokens)
+        return model.logprobs(batch)
 
     def _as_it_takes(self, batch: Batch, policy_vocab: int) -> Batch:
         """Another model routes tokens to its own experts, and may pad its vocabulary with more rows."""

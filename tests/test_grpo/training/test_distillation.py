@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ import reference
 import runs
 import tiny
 from emulated import loop
+from grpo.other_models import open_other_sources
+from megatron_bridge.source import Source
 from ranks import on_ranks
 
 PADDED = dict(vocab_size=128, seed=1)
@@ -65,6 +68,40 @@ def test_the_teachers_kl_and_the_gradient_match_transformers(models, tmp_path, r
     errors = on_ranks(2, errors_of, cases, runs.write_records(tmp_path / "records.jsonl", records))[0]
     record_property("errors", errors)
     assert all(kl_error < 1e-4 and gradient_error < 1e-4 for kl_error, gradient_error in errors), errors
+
+
+def test_the_end_tokens_of_the_policy_and_of_the_teacher_count_as_one(models, tmp_path):
+    """The policy ends on 1. The teacher also ends on 5 and 98, which the records have too."""
+    student, teacher = models("llama"), models("qwen3", eos_token_id=(5, 98), **PADDED)
+    whole = reference.with_alike_beginnings(reference.with_masks_and_pieces(reference.make_records()))
+    cut = [{key: record[key] for key in record if key != "logprobs"} for record in reference.with_kept_ids(whole)]
+    matching = dict(match_sampling=True, top_k=64, temperature=0.7)
+    cases_and_files = []
+    for name, records, settings, layouts in [("whole", whole, {}, ["cp", "pp"]), ("cut", cut, matching, ["tp", "cp"])]:
+        model = tiny.load(student)
+        options = dict(temperature=settings.get("temperature", 1), end_tokens=(1, 5, 98))
+        teacher_kl = distillation.backward(model, tiny.load(teacher), records, **options)
+        torch.save((teacher_kl, reference.gradients(model)), tmp_path / f"{name}.pt")
+        settings = settings | dict(teacher=str(teacher))
+        cases = [(student, {axis: 2}, settings, tmp_path / f"{name}.pt") for axis in layouts]
+        cases_and_files.append((cases, runs.write_records(tmp_path / f"{name}.jsonl", records)))
+    errors = on_ranks(2, errors_of_each, cases_and_files)[0]
+    assert all(kl_error < 1e-4 and gradient_error < 1e-4 for kl_error, gradient_error in errors), errors
+
+
+def errors_of_each(cases_and_files):
+    return [error for cases, file in cases_and_files for error in errors_of(cases, file)]
+
+
+def test_models_that_stop_alike_take_no_second_pass(models):
+    policy = Source.open(str(models("llama", eos_token_id=(1, 5))))
+
+    def merged(teacher):
+        config = SimpleNamespace(other_models={"teacher": str(teacher)})
+        return open_other_sources(config, policy)["teacher"].merged_end_tokens
+
+    assert merged(models("qwen3", eos_token_id=(5, 1))) == ()
+    assert merged(models("qwen3")) == (1, 5)
 
 
 def test_a_run_with_no_reward_and_one_sample_a_prompt(models, tmp_path):
