@@ -49,25 +49,28 @@ def open_other_sources(config: Config, policy: Source) -> dict[str, Source]:
 class _Stopping(NamedTuple):
     """What a model's files say about the token on which it ends a reply."""
 
-    end_tokens: set[int]
-    eos_token: int | None
-    in_template: set[int]  # the end tokens that its own chat template names
+    in_config: set[int]
+    in_template: set[int]  # those of them that its own chat template writes
+    eos_token: set[int]  # the tokenizer's, if it has one
 
     @staticmethod
     def of(source: Source, tokenizer: Any) -> "_Stopping":
-        known = min(len(tokenizer), source.architecture.vocab)
-        listed = source.end_tokens | {tokenizer.eos_token_id}
-        end_tokens = {token for token in listed if token is not None and 0 <= token < known}
+        known = range(min(len(tokenizer), source.architecture.vocab))
+        in_config = {token for token in source.end_tokens if token in known}
         template = str(tokenizer.chat_template or "")
-        texts = {token: tokenizer.convert_ids_to_tokens(token) for token in end_tokens}
-        in_template = {token for token, text in texts.items() if text and text in template}
-        return _Stopping(end_tokens, tokenizer.eos_token_id, in_template)
+        added = tokenizer.added_tokens_decoder
+        in_template = {token for token in in_config & added.keys() if added[token].content in template}
+        eos_token = {tokenizer.eos_token_id} - {None}
+        return _Stopping(in_config, in_template, {token for token in eos_token if token in known})
 
 
 def _merged_end_tokens(policy: _Stopping, other: _Stopping) -> tuple[int, ...]:
-    """Return the end tokens of both models, or none if they stop alike."""
-    end_tokens = policy.end_tokens | other.end_tokens
-    return tuple(sorted(end_tokens)) if policy != other and len(end_tokens) > 1 else ()
+    """Return the end tokens of both models, or none if they stop alike. The policy's config may list spare ones."""
+    has_same_ends = policy.in_template == other.in_template and policy.eos_token == other.eos_token
+    end_tokens = policy.in_config | policy.eos_token | other.in_config | other.eos_token
+    if (has_same_ends and other.in_config <= policy.in_config) or len(end_tokens) < 2:
+        return ()
+    return tuple(sorted(end_tokens))
 
 
 def _check_vocabulary(other: Source, other_ids: dict[str, int], policy: Source, own_ids: dict[str, int]) -> None:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import architectures
+import chats
 import distillation
 import grpo
 import reference
@@ -93,15 +94,17 @@ def errors_of_each(cases_and_files):
     return [error for cases, file in cases_and_files for error in errors_of(cases, file)]
 
 
-def test_models_that_stop_alike_take_no_second_pass(models):
-    policy = Source.open(str(models("llama", eos_token_id=(1, 5))))
-
-    def merged(teacher):
+def test_only_models_that_stop_on_other_tokens_take_a_second_pass(models, tmp_path):
+    def merged(policy, teacher):
         config = SimpleNamespace(other_models={"teacher": str(teacher)})
-        return open_other_sources(config, policy)["teacher"].merged_end_tokens
+        return open_other_sources(config, Source.open(str(policy)))["teacher"].merged_end_tokens
 
-    assert merged(models("qwen3", eos_token_id=(5, 1))) == ()
-    assert merged(models("qwen3")) == (1, 5)
+    assert merged(models("llama", eos_token_id=(1, 5)), models("qwen3")) == ()
+    assert merged(models("llama", eos_token_id=5), models("qwen3")) == (1, 5)
+    instruct = chats.write_model(tmp_path / "instruct", end_ids=(1, chats.END_ID))
+    base = chats.write_model(tmp_path / "base", end_ids=(1,))
+    assert merged(instruct, instruct) == ()
+    assert merged(base, instruct) == merged(instruct, base) == (1, chats.END_ID)
 
 
 def test_a_run_with_no_reward_and_one_sample_a_prompt(models, tmp_path):
