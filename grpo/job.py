@@ -29,7 +29,7 @@ from grpo.run.monitor.phases import PhaseTimer
 from grpo.run.monitor.summary import log_summary
 from grpo.run.process import Process
 from grpo.run.progress import RunProgress
-from grpo.run.restart import go_on_after
+from grpo.run.restart import first_start, go_on_after
 from grpo.run.resume import FoundCheckpoint, claim_folder, find_checkpoint, resume_state
 from grpo.run.rollout_store import RolloutStore
 from grpo.run.stop import StopRequest
@@ -154,6 +154,9 @@ def _build_loop(
     world = timer.world
     checkpoint = find_checkpoint(folder, config.settings.run.resume_from, world, launch.identity)
     mixture = launch.rollouts_from if isinstance(launch.rollouts_from, Mixture) else None
+    began = world.broadcast(first_start(folder, config.settings.run.resume_from))
+    if mixture:
+        mixture.set_date(began)
     digests = launch.digests
     state, changes = resume_state(checkpoint, config.settings, digests)
     if checkpoint:
@@ -204,6 +207,7 @@ def _build_loop(
 
     store = closing.enter_context(contextlib.closing(RolloutStore(folder, config.run.keep_rollouts, world)))
     info: dict[str, Any] = {"identity": launch.identity, "settings": config.settings.flat(), "digests": digests}
+    info["began"] = began.isoformat()
     if mixture:
         info["held_out"] = mixture.split.held_out.tolist()
     if launch.source.chat_template:

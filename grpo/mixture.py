@@ -6,18 +6,19 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from grpo.config.parts import Config, TaskConfig
 from grpo.config.resolve_tasks import NO_REWARD
 from grpo.config.schema import EpisodeSettings, RewardSettings, Settings
 from grpo.config.task_settings import check_tasks, settings_of_task
 from grpo.data.chat_format import ChatFormat
-from grpo.data.demonstrations import DemonstrationTokenizer
 from grpo.data.held_out import SplitRecord
 from grpo.data.loader import PromptSet
 from grpo.data.prompts import Tokenizer
 from grpo.data.row_store import ARITHMETIC, BLANK
 from grpo.data.splits import OpenedData, SplitHistory, announce_files, open_data, split_prompts
+from grpo.episodes.demonstration_tokenizer import DemonstrationTokenizer
 from grpo.episodes.episode_setup import EpisodeSetup, check_episodes
 from grpo.rewards.checked import CheckedRewards, check_rewards
 from grpo.rewards.setup import RewardSetup
@@ -41,6 +42,11 @@ class Mixture:
     def tokenizer(self) -> Tokenizer:
         """For what is the same in every task: the vocabulary and the end tokens."""
         return self.training[0].prompts.tokenizer
+
+    def set_date(self, began: datetime) -> None:
+        """A chat template that shows the date then shows this one."""
+        for task in (*self.training, *self.evaluation):
+            task.prompts.tokenizer.began = began
 
 
 class TaskCode:

@@ -32,7 +32,7 @@ class PromptSet:
 
     def get(self, index: int) -> Prompt | None:
         try:
-            prompt = self.tokenizer.prompt(self.rows[int(index)])
+            prompt = self.tokenizer.prompt(self.rows[int(index)], self.max_tokens)
         except BadPromptError as error:
             if not self.bad_rows:
                 log.warning("%s Such rows are dropped, and counted in data/dropped_prompts.", error)
@@ -58,7 +58,7 @@ class PromptSet:
         errors = []
         for index in self.scanned:
             try:
-                lengths.append(len(self.tokenizer.prompt(self.rows[int(index)]).ids))
+                lengths.append(len(self.tokenizer.prompt(self.rows[int(index)], self.max_tokens).ids))
             except BadPromptError as error:
                 if not self.tokenizer.reading.skip_bad_rows:
                     raise UserError(f"{error} {SKIP_ADVICE}") from error

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from grpo.data.arrow_records import arrow_records
 from grpo.data.file_choice import choose_files, choose_split, data_files_in, split_of
 from grpo.data.readers import SUFFIXES, numbered, records_of
 from grpo.data.rows import ColumnChoice, Records
@@ -104,5 +105,5 @@ def _rows_of_data_set(name: str, data_set: Any, for_evaluation: bool, naming_a_s
         is_for_training = split_of(Path(split)) != "evaluation"
     if data_set.format["type"] in ("torch", "numpy", "pandas", "arrow"):
         data_set = data_set.with_format(None)
-    parts = iter([(name, numbered(data_set))])
+    parts = iter([(name, numbered(arrow_records(data_set, data_set.data.schema)))])
     return LocatedData(parts, [name], data_set._fingerprint, data_set.data.nbytes, is_for_training)

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
+from grpo.data.arrow_records import arrow_records
 from grpo.data.delimited import table_records
-from grpo.data.rows import DEEPEST_NESTING, ColumnChoice, Records, UnreadableRow
+from grpo.data.messages import DEEPEST_NESTING
+from grpo.data.rows import ColumnChoice, Records, UnreadableRow
 from grpo.data.text_files import COMPRESSIONS, format_of, lines_of, open_text
 from megatron_bridge.errors import UserError
 
@@ -78,8 +80,9 @@ def _parquet(file: Path) -> Records:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
-        yield from numbered(itertools.chain.from_iterable(batch.to_pylist() for batch in batches))
+        parquet = pyarrow.parquet.ParquetFile(file)
+        records = itertools.chain.from_iterable(batch.to_pylist() for batch in parquet.iter_batches(1024))
+        yield from numbered(arrow_records(records, parquet.schema_arrow))
     except pyarrow.ArrowException as error:
         raise UserError(f"{file} can't be read as Parquet ({error}). Copy or write it again.") from error
 

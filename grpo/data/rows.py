@@ -2,14 +2,23 @@
 
 import functools
 import hashlib
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from grpo.config.schema import DataSettings
-from grpo.data.messages import Messages, ToolSchemas, checked_demonstration, checked_prompt, checked_text, tools_of
+from grpo.data.arrow_records import padded_fields
+from grpo.data.demonstrations import prompt_and_demonstration, tools_of_functions
+from grpo.data.messages import (
+    Messages,
+    ToolSchemas,
+    check_size,
+    checked_prompt,
+    checked_text,
+    tools_of,
+    with_system_column,
+)
 from grpo.data.template import PromptTemplate
 from megatron_bridge.errors import did_you_mean
 
@@ -21,8 +30,6 @@ MEDIA_COLUMNS = frozenset(("image", "images", "video", "videos", "audio", "audio
 _MEDIA_FILE = re.compile(
     r"\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|webm|mov|avi|wav|flac|ogg)\b|\A(https?|data):|\A[\w+/=]{200}", re.I
 )
-DEEPEST_NESTING = 64
-LONGEST_INTEGER = 10**4000  # Python refuses to print much longer ones
 
 Records = Iterator[tuple[str, Any]]  # "line 3" or "row 3", and the record
 
@@ -67,7 +74,7 @@ class ColumnChoice:
 
     def row(self, record: Any, place: str = "") -> Row:
         """Raises ValueError, with the cause and the fix, for a record that can't be used."""
-        _check_size(record, depth=0)
+        check_size(record)
         if not isinstance(record, dict):
             raise ValueError(f'a row must be an object such as {{"prompt": ..., "answer": ...}}, not {record!r:.40}')
         aliases = _aliases(tuple(record))
@@ -76,11 +83,13 @@ class ColumnChoice:
             if _is_media(columns[media]):
                 raise ValueError(f"it has '{media}', and the model is given text only. Remove or rename that column")
         name = self._prompt_column(columns)
-        prompt = checked_prompt(name, columns[name], self.prompts_may_be_empty) if name else ""
+        padded = padded_fields(record)
+        prompt = checked_prompt(name, columns[name], self.prompts_may_be_empty, padded) if name else ""
         answer = self._answer(columns)
         demonstration = None
         if self.demonstrates:
-            prompt, demonstration = self._demonstration(name, prompt, columns, answer)
+            completion = answer if self.answer else columns.get("completion")
+            prompt, demonstration = prompt_and_demonstration(name, prompt, columns, completion, padded)
         elif isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             is_worked_solution = answer is None or name in DIALOGUE_COLUMNS  # as NeMo RL stores it
             if is_worked_solution or not prompt[-1]["content"].strip():
@@ -94,7 +103,10 @@ class ColumnChoice:
             asked += values.values()
             prompt = self.template.applied_to(prompt, values, prompt_column=name)
 
-        tools = tools_of(columns.get("tools"))
+        prompt = with_system_column(prompt, columns, used=(name, self.answer, *self.placeholders))
+        tools = tools_of(columns.get("tools"), padded)
+        if self.demonstrates and not tools:
+            tools = tools_of_functions(columns.get("functions"), padded)
         columns.pop(name or "", None)
         for key, alias in aliases:
             if alias == name:
@@ -106,35 +118,6 @@ class ColumnChoice:
         if self.prompts_may_be_empty and not "".join(asked).strip():  # the other columns then set the task
             asked = [ascii(columns) if columns else place]
         return Row(prompt, columns, tools, _key_of(asked), place, demonstration)
-
-    def _demonstration(
-        self, name: str | None, prompt: str | Messages, columns: Mapping[str, Any], answer: Any
-    ) -> tuple[str | Messages, Messages]:
-        """The prompt, and what the model is to learn to say to it."""
-        completion = answer if self.answer else columns.get("completion")
-        if isinstance(prompt, list):
-            prompt = checked_demonstration(str(name), columns[str(name)])
-        dialogue = prompt
-        if completion is None and name != "messages" and columns.get("messages"):
-            dialogue = checked_demonstration("messages", columns["messages"])
-        if isinstance(completion, list):
-            demonstration = checked_demonstration("completion", completion)
-        elif completion is not None:
-            demonstration = [{"role": "assistant", "content": checked_text("completion", str(completion))}]
-        elif isinstance(dialogue, list):
-            prompt = list(itertools.takewhile(lambda message: message["role"] != "assistant", dialogue))
-            demonstration = dialogue[len(prompt) :]
-            if not prompt:
-                raise ValueError("the dialogue begins with the assistant. Put a system or user message before that")
-        else:
-            demonstration = []
-        replies = [message for message in demonstration if message["role"] == "assistant"]
-        if not any(reply["content"].strip() or "tool_calls" in reply for reply in replies):
-            raise ValueError(
-                "it has no reply for --sft to train on. Give 'messages' with the assistant's, or a 'completion' "
-                "column, or name the reply's column with --answer-column"
-            )
-        return prompt, demonstration
 
     def _template_values(self, prompt_column: str | None, columns: Mapping[str, Any]) -> dict[str, str]:
         """But for the prompt's own."""
@@ -229,14 +212,3 @@ def _key_of(texts: list[str]) -> int:
     if not words:
         raise ValueError("the prompt is empty. Fill it in")
     return int.from_bytes(hashlib.blake2b(" ".join(words).encode(), digest_size=8).digest())
-
-
-def _check_size(value: Any, depth: int) -> None:
-    if isinstance(value, int) and abs(value) > LONGEST_INTEGER:
-        raise ValueError("it has an integer of over 4,000 digits. Make that text")
-    if isinstance(value, dict | list | tuple):
-        if depth == DEEPEST_NESTING:
-            raise ValueError(f"it is nested more than {DEEPEST_NESTING} deep. Flatten it")
-        for member in value.values() if isinstance(value, dict) else value:
-            if not isinstance(member, str):
-                _check_size(member, depth + 1)

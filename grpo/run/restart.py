@@ -8,6 +8,7 @@ import json
 import logging
 import shutil
 from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -140,12 +141,24 @@ def split_history(checkpoints: list[Path], folder: RunFolder | None = None) -> S
     return SplitHistory(format_1_settings=Settings.of(manifest.info["settings"]), format_1_prompts=frozenset(prompts))
 
 
-def mark_as_started(folder: RunFolder, identity: Mapping[str, Any]) -> None:
+def first_start(folder: RunFolder, resume_from: str | None) -> datetime:
+    """Return when the run, or the one that it branches from, began. That is now if none has stored it."""
+    stored = folder.read_identity() if folder.identity.exists() else {}
+    if "began" not in stored and (manifest := latest_manifest(checkpoints_to_resume(folder, resume_from))):
+        stored = manifest.info
+    try:
+        return datetime.fromisoformat(stored["began"])
+    except (KeyError, TypeError, ValueError):
+        return datetime.now().astimezone().replace(microsecond=0)
+
+
+def mark_as_started(folder: RunFolder, identity: Mapping[str, Any], began: datetime) -> None:
     """On rank 0, with the lock."""
     exported = folder.exported_step()
     if folder.hf.exists() and exported is not None:
         mark_export(folder.hf, exported)  # in format 1, only the status said which step it is
-    replace_text(folder.identity, json.dumps({"format": FOLDER_FORMAT, **identity}, indent=1) + "\n")
+    stored = {"format": FOLDER_FORMAT, **identity, "began": began.isoformat()}
+    replace_text(folder.identity, json.dumps(stored, indent=1) + "\n")
     for part in (folder.logs, folder.checkpoints, folder.rollouts):
         part.mkdir(exist_ok=True)
     for file in (folder.stop, folder.status):

@@ -11,7 +11,14 @@ from typing import Any
 from grpo.config.schema import SECTION_OF, Settings, flag
 from grpo.run.changed_data import with_changed_data
 from grpo.run.folder import RunFolder
-from grpo.run.restart import SettingChanges, check_start, checkpoints_to_resume, mark_as_started, refuse_another_run
+from grpo.run.restart import (
+    SettingChanges,
+    check_start,
+    checkpoints_to_resume,
+    first_start,
+    mark_as_started,
+    refuse_another_run,
+)
 from grpo.run.stored_state import CARRIED_FILES, state_of
 from grpo.types import TrainState
 from megatron_bridge.checkpoint.manifest import DamagedCheckpointError, Manifest
@@ -51,7 +58,7 @@ def claim_folder(
         if world.rank == 0:
             closing.enter_context(folder.locked())
             check_start(folder, identity, settings)  # again, since another job may have had the folder in the meantime
-            mark_as_started(folder, identity)
+            mark_as_started(folder, identity, first_start(folder, settings.run.resume_from))
     except UserError as error:
         refusal = error
     except OSError as error:
