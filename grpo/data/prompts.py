@@ -193,7 +193,7 @@ class Tokenizer:
         if not is_finished and asks_for_second_reply(messages):
             messages = messages[:-1]
             is_continued = False
-        messages = list(map(_with_thinking_under_every_name, messages))
+        messages = [_with_thinking_under_every_name(with_channels_apart(message)) for message in messages]
         if not self.knows_developer:
             messages = with_developer_as_system(messages)
         options: dict[str, Any] = dict(add_generation_prompt=not is_continued, continue_final_message=is_continued)
@@ -203,7 +203,7 @@ class Tokenizer:
             options |= dict(add_generation_prompt=False, continue_final_message=False)
         if tools:
             options["tools"] = tools
-        return str(self.inner.apply_chat_template(list(map(with_channels_apart, messages)), tokenize=False, **options))
+        return str(self.inner.apply_chat_template(messages, tokenize=False, **options))
 
     def encode(self, text: str) -> list[int]:
         """A text from `render`."""

@@ -21,7 +21,7 @@ from grpo.rollout.task import Task
 from grpo.rollout.vllm.rules import check_engine
 from grpo.run.choosing import open_source_of
 from grpo.run.own_settings import overlaid_on_a_run
-from grpo.run.restart import latest_manifest, split_history
+from grpo.run.restart import first_start, latest_manifest, split_history
 from grpo.run.stored_state import state_of
 from grpo.types import PythonObjects
 from megatron_bridge.errors import UserError
@@ -85,7 +85,10 @@ def prepare_evaluation(
         if models and (source.folder, source.config) == (models[-1].source.folder, models[-1].source.config):
             tasks = models[-1].tasks
         else:
-            tasks = open_mixture(config, source, code, open_rewards_and_data(config, code, objects), history).evaluation
+            mixture = open_mixture(config, source, code, open_rewards_and_data(config, code, objects), history)
+            if from_runs and from_runs[0].run:
+                mixture.set_date(first_start(from_runs[0].run, None))
+            tasks = mixture.evaluation
         models.append(ModelLaunch(candidate=candidate, config=config, source=source, tasks=tasks))
         settings = config.settings  # the lengths that the first model has resolved hold for all
     return EvaluationLaunch(models=models, machine=machine, lowest_reward=_lowest_reward(from_runs), file=file)
