@@ -1,7 +1,9 @@
 """Run folders for the report, written by the real store, without any training."""
 
+import html
 import json
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -110,6 +112,103 @@ def write_hostile_run(parent):
     folder.logs.mkdir()
     folder.error.write_text(f"error{HOSTILE}", errors="backslashreplace")
     return folder
+
+
+def store_rollouts(folder, training=None, evaluations=None):
+    """Each argument has a list of rollouts for each step."""
+    store = RolloutStore(folder, 1000, ONE_RANK)
+    for step, rollouts in (training or {}).items():
+        store.write_in_background(step, rollouts, {})
+    for step, rollouts in (evaluations or {}).items():
+        store.write_evaluation(step, rollouts)
+    store.wait()
+    store.close()
+
+
+def answered(row, rewards, prompt=None, **fields):
+    """A group with one sample for each reward. One of None has failed, and one of 1 is solved."""
+    return [
+        Rollout(
+            group=row,
+            sample=sample,
+            row=row,
+            prompt_ids=np.array([row]),
+            completion_ids=np.arange(3),
+            loss_mask=np.ones(3, bool),
+            reward=reward,
+            prompt=prompt or chat_prompt(f"What is {row} + 1?"),
+            **{"is_correct": reward == 1, "completion": f"answer {sample}"} | fields,
+        )
+        for sample, reward in enumerate(rewards)
+    ]
+
+
+def chat_prompt(question, system="Answer briefly."):
+    return f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+
+
+def write_starts(folder, *starts):
+    """Each start is its seconds, the step that it resumed after, and its last step. They begin a day apart."""
+    lines = [
+        {"began": f"2026-03-{day:02}T14:00:00+02:00", "seconds": seconds, "first_step": first, "last_step": last}
+        for day, (seconds, first, last) in enumerate(starts, 1)
+    ]
+    runs.write_records(folder.path / "starts.jsonl", lines)
+
+
+def write_troubled_run(path):
+    """Twenty steps: answers are cut off up to step 12, no group has any spread, and from step 15 metrics are null."""
+    folder = write_run(path, steps=20)
+    lines = []
+    for step in range(21):
+        line = metrics_of(step)
+        line.pop("eval/reward", None)
+        if step:
+            line |= {"train/loss": 1 / step, "train/zero_variance_groups": 1.0, "train/truncated": float(step <= 12)}
+        if step % 5 == 0:
+            line["eval/reward"] = step / 20
+        if step >= 15:
+            line |= dict.fromkeys({"train/reward", "eval/reward"} & line.keys())
+        lines.append(line)
+    runs.write_records(folder.metrics, lines)
+    store_rollouts(folder, evaluations={step: list(rollouts_of(step, group_size=1)) for step in (5, 15)})
+    warnings = [dict(step=5, kind="no_spread", text="No spread."), dict(step=8, kind="cut_off", text="Cut off.")]
+    runs.write_records(folder.warnings, warnings)
+    return folder
+
+
+def write_tool_run(path):
+    """One step of one group, whose question follows long schemas. Samples 1 to 3 go wrong, and only 6 is solved."""
+    schemas = "\n".join(json.dumps({"name": f"tool_{number}", "description": "word " * 30}) for number in range(12))
+    question = {"role": "user", "content": "What is 12 * 18?"}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]}
+    result = {"role": "tool", "content": "216"}
+    error = {"role": "tool", "content": str({"error": "division by zero"})}
+    reply = {"role": "assistant", "content": "It is 216."}
+    malformed = {"role": "assistant", "content": '<tool_call>{"name": "add", </tool_call>'}
+    episodes = [(0, [call, result, reply], EpisodeCounts(2, 1))] * 8
+    episodes[1] = (0.1, [call, error, reply], EpisodeCounts(2, 1, 1))
+    episodes[2] = (0.2, [call, result, malformed], EpisodeCounts(2, 2, 1, ending="max_turns"))
+    episodes[3] = (
+        None,
+        [call, result] * 3 + [call, error] + [call, result] * 3 + [call],
+        EpisodeCounts(8, 8, 2, 9, "error"),
+    )
+    episodes[6] = (1, [call, result, reply], EpisodeCounts(2, 1))
+    group = answered(0, [reward for reward, _, _ in episodes], chat_prompt(question["content"], schemas))
+    for sample, (_, messages, counts) in enumerate(episodes):
+        group[sample] = replace(group[sample], messages=[question, *messages], counts=counts)
+    group[3] = replace(group[3], reward_info={"failure": "The episode failed (error). Traceback:\nKeyError: 'x'"})
+    folder = write_run(path, steps=1)
+    store_rollouts(folder, {1: group})
+    return folder
+
+
+def words_of(markup):
+    """What a reader sees of a part of the page."""
+    return " ".join(
+        html.unescape(re.sub("</?(b|span|a)( [^>]*)?>|(<[^>]*>)", lambda tag: " " * bool(tag[3]), markup)).split()
+    )
 
 
 def report_on(output, *paths, steps=()):

@@ -58,6 +58,8 @@ def write_report(paths: list[Path], output: Path, steps: list[int]) -> None:
         run = read_run(folder, name, steps, len(folders))
         runs.append(run)
         log.info("%s: %s, at step %d.", name, run.overview.condition.label, run.last_step or 0)
+        for warning in run.warnings:
+            log.warning("%s: %s: %s", name, warning.when, warning.text)
         for sentence in run.coverage:
             log.info("%s: %s", name, sentence)
         for sentence in run.problems:

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from grpo.report.lenient_reading import number_or_none
 from grpo.report.page_budget import PageBudget, evenly_spaced
+from grpo.report.prompt_titles import add_titles
 from grpo.report.shown_groups import Shown, shown_group
 from grpo.report.step_groups import StepGroups
 from grpo.report.stored_steps import StoredSteps
@@ -23,6 +25,7 @@ class AnswerHistory(NamedTuple):
     prompts: list[Shown]
     total: int  # held-out prompts
     steps: list[int]
+    failure_reward: float | None  # what a failed episode counts as; None if none has failed
 
 
 def answer_history(stored: StoredSteps, budget: PageBudget) -> AnswerHistory:
@@ -35,36 +38,43 @@ def answer_history(stored: StoredSteps, budget: PageBudget) -> AnswerHistory:
         for key, place in zip(keys.tolist(), places.tolist(), strict=True):
             by_prompt[key].append((groups, place))
 
+    # No scored episode of any of these evaluations is below it, so a failure never passes for a gain.
+    failure_reward = min([0.0, *(groups.lowest_reward for groups in evaluations)])
     prompts = []
-    for appearances in _in_order_of_choice(list(by_prompt.values()))[:MOST_PROMPTS]:
-        shown = _shown_prompt(stored, appearances, budget)
+    for appearances in _in_order_of_choice(list(by_prompt.values()), failure_reward)[:MOST_PROMPTS]:
+        shown = _shown_prompt(stored, appearances, failure_reward, budget)
         if budget.admits(shown):
             prompts.append(shown)
         if budget.is_spent:
             break
     prompts.sort(key=lambda shown: -shown["change"])
-    return AnswerHistory(prompts, len(by_prompt), [groups.step for groups in evaluations])
+    add_titles(prompts)
+    has_failures = any(groups.failed.any() for groups in evaluations)
+    shown_steps = [groups.step for groups in evaluations]
+    return AnswerHistory(prompts, len(by_prompt), shown_steps, failure_reward if has_failures else None)
 
 
-def _change(appearances: Appearances) -> float:
-    """Of the mean reward, from the first evaluation to the last."""
-    first, last = (groups.mean_rewards[place] for groups, place in (appearances[0], appearances[-1]))
-    return float(np.nan_to_num(last - first))
+def _change(appearances: Appearances, failure_reward: float) -> float:
+    """Returns the change of the mean reward, from the first evaluation to the last."""
+    ends = (appearances[0], appearances[-1])
+    first, last = (groups.mean_reward_with_failures(place, failure_reward) for groups, place in ends)
+    return number_or_none(last - first) or 0.0
 
 
-def _in_order_of_choice(prompts: list[Appearances]) -> list[Appearances]:
+def _in_order_of_choice(prompts: list[Appearances], failure_reward: float) -> list[Appearances]:
     """In turn, the one that gained most, the one that lost most, and a random one."""
-    by_change = np.argsort([_change(appearances) for appearances in prompts], stable=True)
+    by_change = np.argsort([_change(appearances, failure_reward) for appearances in prompts], stable=True)
     at_random = np.random.default_rng(0).permutation(len(prompts))
     in_turn = itertools.chain.from_iterable(zip(by_change[::-1], by_change, at_random, strict=True))
     return [prompts[number] for number in dict.fromkeys(in_turn)]
 
 
-def _shown_prompt(stored: StoredSteps, appearances: Appearances, budget: PageBudget) -> Shown:
+def _shown_prompt(stored: StoredSteps, appearances: Appearances, failure_reward: float, budget: PageBudget) -> Shown:
     """Each evaluation gives its best answer. The prompt's text stands once."""
-    shown: Shown = {"change": _change(appearances), "evaluations": []}
+    shown: Shown = {"change": _change(appearances, failure_reward), "evaluations": []}
     for groups, place in appearances:
         evaluation = shown_group(stored, groups, place, 1, CHARACTERS, budget)
+        evaluation["mean_reward"] = number_or_none(groups.mean_reward_with_failures(place, failure_reward))
         for name in ("prompt", "answer", "task", "source", "row"):
             if name in evaluation:
                 shown[name] = evaluation.pop(name)

@@ -12,6 +12,7 @@ from grpo.report.page_budget import excerpt
 from grpo.run.folder import RunFolder
 
 OTHER_TIME = "time/other"  # what no phase accounts for
+LOGGED_TIME = "logged seconds"  # a step with its evaluation, and at step 0 the evaluation alone
 
 
 class Curve(NamedTuple):
@@ -32,6 +33,8 @@ def read_curves(folder: RunFolder, problems: ProblemList) -> Curves:
     for line in parsed_lines(folder.metrics, "step", problems):
         step = line.values.pop("step")
         metrics = {name: number_or_none(value) for name, value in line.values.items()}
+        if "time/step" in metrics or "time/eval" in metrics:
+            metrics[LOGGED_TIME] = (metrics.get("time/step") or 0) + (metrics.get("time/eval") or 0)
         for name, value in _with_a_whole_steps_time(metrics).items():
             steps[name].append(step)
             values[name].append(np.nan if value is None else value)
@@ -46,6 +49,11 @@ def _with_a_whole_steps_time(metrics: dict[str, float | None]) -> dict[str, floa
         return {name: value for name, value in metrics.items() if name not in phases}
     phases.pop("time/eval", None)
     return {"time/eval": 0, **metrics, OTHER_TIME: max(step_seconds - sum(phases.values()), 0)}
+
+
+def last_step_of(curves: Curves) -> int:
+    """Returns the last step that has any metric. There must be one."""
+    return max(int(curve.steps.max()) for curve in curves.values())
 
 
 def is_phase(metric: str) -> bool:

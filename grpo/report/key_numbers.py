@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from grpo.report.chart_choice import MEMORY_METRICS
-from grpo.report.curves import Curves, is_phase
+from grpo.report.curves import Curve, Curves, is_phase
+from grpo.report.step_ranges import StepRange
+from megatron_bridge.errors import counted
 
 HEADLINE_METRICS = {
     "train/reward": "Training reward",
@@ -17,11 +19,22 @@ HEADLINE_METRICS = {
 PHASE_LABELS = {"time/swap": "weight sync", "time/eval": "evaluation"}
 
 
+class MetricValue(NamedTuple):
+    value: float
+    steps: StepRange  # that it is the mean of
+
+    @property
+    def origin(self) -> str:
+        if self.steps.first == self.steps.last:
+            return f"step {self.steps}"
+        return f"mean of steps {self.steps}"
+
+
 class Headline(NamedTuple):
     label: str
-    first: float
-    last: float
-    averaged: int  # the values of which each is the mean
+    first: MetricValue | None  # None if there is only one finite value, or none
+    last: MetricValue | None  # of the finite values
+    caution: str  # why the last value is not the whole truth
 
 
 class PhaseTime(NamedTuple):
@@ -44,11 +57,33 @@ def headlines(curves: Curves, is_supervised: bool) -> list[Headline]:
         labels = {"train/loss": "Training loss"} | labels
     found = []
     for metric, label in labels.items():
-        if metric not in curves or not len(values := curves[metric].finite_values):
+        if metric not in curves:
             continue
-        averaged = max(len(values) // 10, 1) if metric.startswith("train/") else 1
-        found.append(Headline(label, values[:averaged].mean(), values[-averaged:].mean(), averaged))
+        is_finite = ~np.isnan(curves[metric].values)
+        finite = Curve(curves[metric].steps[is_finite], curves[metric].values[is_finite])
+        averaged = max(len(finite.steps) // 10, 1) if metric.startswith("train/") else 1
+        first = _mean_of(finite, slice(averaged))
+        last = _mean_of(finite, slice(-averaged, None))
+        found.append(Headline(label, None if first == last else first, last, _caution(metric, curves)))
     return found
+
+
+def _mean_of(curve: Curve, points: slice) -> MetricValue | None:
+    steps = curve.steps[points].tolist()
+    if not steps:
+        return None
+    return MetricValue(float(curve.values[points].mean()), StepRange(steps[0], steps[-1]))
+
+
+def _caution(metric: str, curves: Curves) -> str:
+    steps, values = curves[metric]
+    if np.isnan(values[-1]):
+        last_finite = np.flatnonzero(~np.isnan(values)).max(initial=-1)
+        return f"not finite from step {steps[last_finite + 1]}"
+    failures = curves.get("eval/reward_failures")
+    if metric == "eval/reward" and failures and failures.steps[-1] == steps[-1] and failures.values[-1] > 0:
+        return f"{counted(int(failures.values[-1]), 'episode')} failed at step {steps[-1]}"
+    return ""
 
 
 def phase_times(curves: Curves) -> list[PhaseTime]:

@@ -1,25 +1,29 @@
 """Reading files that may be missing, damaged or still growing. What is wrong is noted, and the rest is used."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from grpo.report.shareable_text import shareable_text
+from grpo.report.step_ranges import listed
 from megatron_bridge.errors import counted
 
 MOST_PROBLEMS = 20  # that are named
+MOST_NAMED_FILES = 3  # beside the first that has a problem
 LARGEST_NUMBER = 1e100
 
 
 class ProblemList:
-    """What could not be read of one run, with one sentence for each file."""
+    """What could not be read of one run, with the first problem of each file."""
 
     def __init__(self, run: Path) -> None:
         self.run = run
         self.by_file: dict[Path, str] = {}
 
     def add(self, file: Path, problem: str) -> None:
-        self.by_file.setdefault(file, f"{file.relative_to(self.run)} {problem}")
+        self.by_file.setdefault(file, problem)
 
     def add_error(self, file: Path, error: OSError) -> None:
         if isinstance(error, FileNotFoundError):
@@ -28,9 +32,20 @@ class ProblemList:
             self.add(file, f"can't be read ({error.strerror}).")
 
     def sentences(self) -> list[str]:
-        sentences = list(self.by_file.values())
+        """The files that have the same problem share a sentence."""
+        names_by_problem = defaultdict(list)
+        for file, problem in self.by_file.items():
+            names_by_problem[file.parent, problem].append(str(file.relative_to(self.run)))
+        sentences = []
+        for (_, problem), (name, *others) in names_by_problem.items():
+            sentence = f"{name} {problem}"
+            if len(others) > MOST_NAMED_FILES:
+                sentence += f" The same goes for {len(others):,} more files, up to {max(others)}."
+            elif others:
+                sentence += f" The same goes for {listed(others)}."
+            sentences.append(shareable_text(sentence, 1000))
         if len(sentences) > MOST_PROBLEMS:
-            sentences[MOST_PROBLEMS:] = [f"There is a problem with {len(sentences) - MOST_PROBLEMS} more."]
+            sentences[MOST_PROBLEMS:] = [f"There are more problems: {len(sentences) - MOST_PROBLEMS:,}."]
         return sentences
 
 

@@ -11,12 +11,13 @@ from grpo.report import group_choice
 from grpo.report.chart_choice import choose_charts
 from grpo.report.curves import Curves, as_lists, points_per_curve, thinned
 from grpo.report.key_numbers import headlines, memory_uses, phase_times
-from grpo.report.page_budget import CURVE_POINTS, excerpt
+from grpo.report.page_budget import CURVE_POINTS
 from grpo.report.reported_run import ReportedRun
+from grpo.report.run_duration import spelled_duration
 from megatron_bridge.errors import counted
 
 ASSETS = files("grpo.report") / "assets"
-SCRIPTS = ("elements.js", "charts.js", "samples.js", "prompts.js")
+SCRIPTS = ("elements.js", "episodes.js", "charts.js", "samples.js", "prompts.js")
 NOT_RECORDED = "(not recorded)"
 
 
@@ -33,7 +34,7 @@ def render_page(runs: list[ReportedRun], left_out: list[str]) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.policies["json.dumps_kwargs"] = dict(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    environment.filters |= {"number": _number, "counted": counted, "excerpt": excerpt}
+    environment.filters |= {"number": _number, "counted": counted, "duration": spelled_duration}
     environment.globals |= {"headlines": headlines, "phase_times": phase_times, "memory_uses": memory_uses}
     curves = [curve for run in runs for curve in run.curves.values()]
     most_points = points_per_curve(curves, CURVE_POINTS)
@@ -76,7 +77,7 @@ def _setting_rows(runs: list[ReportedRun]) -> list[SettingRow]:
     rows = []
     for name in dict.fromkeys(name for run in runs for name in run.overview.settings):
         recorded = [run.overview.settings[name] for run in runs if name in run.overview.settings]
-        values = [excerpt(run.overview.settings.get(name, NOT_RECORDED), 1000) for run in runs]
+        values = [run.overview.shown_settings.get(name, NOT_RECORDED) for run in runs]
         differs = any(value != recorded[0] for value in recorded[1:])
         rows.append(SettingRow(name, values, differs, is_in_all=len(recorded) == len(runs)))
     return rows
@@ -90,7 +91,6 @@ def _data_of(run: ReportedRun, most_points: int) -> dict[str, Any]:
         "phases": [{"metric": phase.metric, "label": phase.label} for phase in phase_times(run.curves)],
         "is_sampled": not run.samples.has_all,
         "groups": run.samples.groups,
-        "never": run.solved.never.listed,
-        "always": run.solved.always.listed,
+        **{name: prompts.listed for name, prompts in run.solved.lists.items()},
         "history": run.history.prompts,
     }

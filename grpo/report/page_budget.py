@@ -12,7 +12,7 @@ from megatron_bridge.errors import printable
 CURVE_POINTS = 200_000
 SAMPLE_BYTES = 6_000_000
 HISTORY_BYTES = 2_500_000
-PROMPT_LIST_BYTES = 500_000  # for each of the two lists
+PROMPT_LIST_BYTES = 400_000  # for each of the four lists
 READ_PER_PAGE_BYTE = 120  # a record is mostly tokens, log-probs and routes, which take time to read and are not shown
 
 

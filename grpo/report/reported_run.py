@@ -5,11 +5,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from grpo.report.answer_history import AnswerHistory, answer_history
-from grpo.report.curves import Curves, read_curves
+from grpo.report.curves import LOGGED_TIME, Curves, last_step_of, read_curves
 from grpo.report.group_choice import ChosenSamples, choose_samples
 from grpo.report.lenient_reading import ProblemList
-from grpo.report.page_budget import HISTORY_BYTES, PROMPT_LIST_BYTES, SAMPLE_BYTES, PageBudget, excerpt
+from grpo.report.page_budget import HISTORY_BYTES, PROMPT_LIST_BYTES, SAMPLE_BYTES, PageBudget
+from grpo.report.run_duration import RunDuration, read_duration
 from grpo.report.run_overview import RunOverview, read_overview
+from grpo.report.run_warnings import RunWarning, find_warnings
 from grpo.report.solved_prompts import SolvedPrompts, find_solved_prompts
 from grpo.report.stored_steps import StoredSteps
 from grpo.run.folder import RunFolder
@@ -20,6 +22,8 @@ from megatron_bridge.errors import counted
 class ReportedRun:
     name: str
     overview: RunOverview
+    warnings: list[RunWarning]
+    duration: RunDuration | None
     curves: Curves
     last_step: int | None
     last_written: datetime | None
@@ -43,9 +47,11 @@ def read_run(path: Path, name: str, wanted_steps: list[int], runs: int) -> Repor
     problems = ProblemList(path)
     overview = read_overview(folder, problems)
     curves = read_curves(folder, problems)
+    duration = read_duration(folder, curves.pop(LOGGED_TIME, None), problems)
     has_rewards = not overview.is_supervised and not _has_only_a_teacher(curves)
     if not has_rewards:
         curves = {metric: curve for metric, curve in curves.items() if not _is_about_rewards(metric)}
+    warnings = find_warnings(folder, overview, curves, problems)
 
     training = StoredSteps(folder, folder.rollouts, problems, wanted_steps)
     evaluations = StoredSteps(folder, folder.evaluations, problems, wanted=[])
@@ -64,8 +70,10 @@ def read_run(path: Path, name: str, wanted_steps: list[int], runs: int) -> Repor
     return ReportedRun(
         name=name,
         overview=overview,
+        warnings=warnings,
+        duration=duration,
         curves=curves,
-        last_step=max((int(curve.steps.max()) for curve in curves.values()), default=None),
+        last_step=last_step_of(curves) if curves else None,
         last_written=datetime.fromtimestamp(folder.metrics.stat().st_mtime, UTC) if curves else None,
         has_rewards=has_rewards,
         samples=samples,
@@ -73,7 +81,7 @@ def read_run(path: Path, name: str, wanted_steps: list[int], runs: int) -> Repor
         history=history,
         steps_read=len(training.steps),
         coverage=_coverage(training, "step") + _coverage(evaluations, "evaluation"),
-        problems=[excerpt(sentence, 1000) for sentence in problems.sentences()],
+        problems=problems.sentences(),
     )
 
 

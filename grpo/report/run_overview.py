@@ -1,6 +1,5 @@
-"""What a run's small files say: its state, warnings and settings."""
+"""What a run's small files say: its state, its settings and their changes."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,22 +7,18 @@ from typing import Any, NamedTuple
 from grpo.config.yaml_files import parse_yaml
 from grpo.report.lenient_reading import ProblemList, is_integer, parse_object, parsed_lines
 from grpo.report.page_budget import excerpt
+from grpo.report.shareable_text import shareable_text
 from grpo.run.folder import FOLDER_FORMAT, RunFolder
 from megatron_bridge.errors import UserError
 
 FIRST_FORMAT_WITH_WARNINGS = 5
-MOST_LISTED = 50  # kinds of warning, and changes of a setting
+MOST_LISTED = 50  # changes of a setting
 
 
 class RunCondition(NamedTuple):
     kind: str  # finished, running, stopped, failed or unknown
     label: str
     detail: str = ""
-
-
-class RepeatedWarning(NamedTuple):
-    steps: list[int]
-    text: str  # the latest of its kind
 
 
 class ChangedSetting(NamedTuple):
@@ -36,10 +31,14 @@ class ChangedSetting(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class RunOverview:
     condition: RunCondition
-    settings: dict[str, Any]
-    warnings: list[RepeatedWarning]
-    predates_warnings: bool
+    settings: dict[str, Any]  # as stored, to compute with. The page gets only `shown_settings`
+    shown_settings: dict[str, str]
+    stored_format: int
     changes: list[ChangedSetting]
+
+    @property
+    def predates_warnings(self) -> bool:
+        return self.stored_format < FIRST_FORMAT_WITH_WARNINGS
 
     @property
     def is_supervised(self) -> bool:
@@ -47,11 +46,13 @@ class RunOverview:
 
 
 def read_overview(folder: RunFolder, problems: ProblemList) -> RunOverview:
+    condition = _condition(folder, problems)
+    settings = _settings(folder, problems)
     return RunOverview(
-        condition=_condition(folder, problems),
-        settings=_settings(folder, problems),
-        warnings=_warnings(folder, problems),
-        predates_warnings=_format(folder, problems) < FIRST_FORMAT_WITH_WARNINGS,
+        condition=condition,
+        settings=settings,
+        shown_settings={name: shareable_text(value, 1000) for name, value in settings.items()},
+        stored_format=_format(folder, problems),
         changes=_changes(folder, problems),
     )
 
@@ -72,9 +73,9 @@ def _condition(folder: RunFolder, problems: ProblemList) -> RunCondition:
     """A start removes the status and the error, so either is of the latest start."""
     is_locked = folder.is_locked()  # first: a job writes its status before it lets go of the lock
     if folder.error.exists():
-        return RunCondition("failed", "failed", excerpt(_text(folder.error, problems), 6000))
+        return RunCondition("failed", "failed", shareable_text(_text(folder.error, problems), 6000))
     if folder.status.exists() and (status := _text(folder.status, problems)):
-        return RunCondition("finished" if status == "finished" else "stopped", excerpt(status, 100))
+        return RunCondition("finished" if status == "finished" else "stopped", shareable_text(status, 100))
     if is_locked:
         return RunCondition("running", "running")
     detail = "It left no status and no error. It was killed, or is running where its lock can't be seen from here."
@@ -102,28 +103,12 @@ def _settings(folder: RunFolder, problems: ProblemList) -> dict[str, Any]:
     return {excerpt(key, 200): value for key, value in settings.items()}
 
 
-def _warnings(folder: RunFolder, problems: ProblemList) -> list[RepeatedWarning]:
-    if not folder.warnings.exists():
-        return []
-    steps = defaultdict(list)
-    texts = {}
-    for line in parsed_lines(folder.warnings, "step", problems):
-        kind = excerpt(line.values.get("kind"), 200)
-        of_task = (kind, excerpt(line.values.get("task") or "", 200))
-        steps[of_task].append(line.values["step"])
-        texts[of_task] = excerpt(line.values.get("text", kind), 2000)
-    warnings = [RepeatedWarning(steps[of_task], texts[of_task]) for of_task in texts]
-    if len(warnings) > MOST_LISTED:
-        problems.add(folder.warnings, f"has {len(warnings)} kinds of warning. The latest {MOST_LISTED} are shown.")
-    return sorted(warnings, key=lambda warning: -warning.steps[-1])[:MOST_LISTED]
-
-
 def _changes(folder: RunFolder, problems: ProblemList) -> list[ChangedSetting]:
     if not folder.changes.exists():
         return []
     changes = []
     for line in parsed_lines(folder.changes, "step", problems):
-        texts = [excerpt(line.values.get(name), 200) for name in ("setting", "old", "new")]
+        texts = [shareable_text(line.values.get(name), 200) for name in ("setting", "old", "new")]
         changes.append(ChangedSetting(line.values["step"], *texts))
     if len(changes) > MOST_LISTED:
         problems.add(folder.changes, f"has {len(changes)} changes. The latest {MOST_LISTED} are shown.")

@@ -5,14 +5,12 @@ from typing import Any
 
 from grpo.report.lenient_reading import number_or_none
 from grpo.report.page_budget import PageBudget, evenly_spaced, excerpt
+from grpo.report.shareable_text import shareable_text
+from grpo.report.shown_messages import LABEL_CHARACTERS, shown_conversation, shown_ending
 from grpo.report.step_groups import StepGroups
 from grpo.report.stored_steps import StoredSteps
 
-MOST_MESSAGES = 60  # of an episode
-MOST_CALLS = 10  # of a message
 MOST_SCORES = 20
-SHORTEST_EXCERPT = 300  # characters, of one message among many
-LABEL_CHARACTERS = 200
 
 Shown = dict[str, Any]  # as the page's scripts take it
 
@@ -31,6 +29,7 @@ def shown_group(
         "source": excerpt(first["data_source"] or "", LABEL_CHARACTERS),
         "size": len(episodes),
         "mean_reward": number_or_none(groups.mean_rewards[place]),
+        "failed": int(groups.failed[place]),
         "judged": int(groups.judged[place]),
         "solved": int(groups.solved[place]),
         "episodes": [],
@@ -81,11 +80,16 @@ def _shown_episode(pieces: list[dict[str, Any]], last_record: dict[str, Any], pr
     if isinstance(scores := last_record.get("scores"), dict):
         listed = list(scores.items())[:MOST_SCORES]
         episode["scores"] = [[excerpt(name, LABEL_CHARACTERS), number_or_none(score)] for name, score in listed]
-    if last_record.get("reward_info"):
-        episode["info"] = excerpt(last_record["reward_info"], characters // 4)
+    match last_record.get("reward_info"):
+        case {"failure": str(failure)} if episode["reward"] is None:
+            episode["failure"] = shareable_text(failure, characters // 4)
+        case info if info:
+            episode["info"] = shareable_text(info, characters // 4)
+    if ending := shown_ending(last_record):
+        episode["ending"] = ending
     messages = last_record.get("messages")
     if isinstance(messages, list) and messages:
-        episode["messages"] = _shown_messages(_after_the_prompt(messages, prompt), 2 * characters)
+        episode |= shown_conversation(last_record, prompt, 2 * characters)
     else:
         episode["completion"] = _text_of(last_record, "completion", characters)
     return episode
@@ -98,52 +102,6 @@ def _notes(record: dict[str, Any], pieces: int) -> list[str]:
             notes.append(f"{name.replace('_', ' ')}: {count:g}")
     if pieces > 1:
         notes.append(f"the last of {pieces} pieces")
-    if record.get("finish_reason") == "length":
-        notes.append("cut off")
-    if record.get("ending", "done") != "done":
-        notes.append(f"ended: {excerpt(record['ending'], LABEL_CHARACTERS)}")
     if record.get("dropped"):
         notes.append("dropped")
     return notes
-
-
-def _after_the_prompt(messages: list[Any], prompt: str) -> list[Any]:
-    """Without the first messages, where the group's prompt shows them already."""
-    for place, message in enumerate(messages):
-        match message:
-            case {"role": "system" | "user", "content": str(content)} if content in prompt:
-                continue
-        return messages[place:]
-    return messages
-
-
-def _shown_messages(messages: list[Any], characters: int) -> list[Shown]:
-    if len(messages) > MOST_MESSAGES:
-        half = MOST_MESSAGES // 2
-        gap = {"role": "…", "content": f"[… {len(messages) - MOST_MESSAGES} messages left out …]"}
-        messages = [*messages[:half], gap, *messages[-half:]]
-    each = max(characters // len(messages), SHORTEST_EXCERPT)
-    return [_shown_message(message, each) for message in messages]
-
-
-def _shown_message(message: Any, characters: int) -> Shown:
-    if not isinstance(message, dict):
-        message = {"content": message}
-    shown: Shown = {
-        "role": excerpt(message.get("role", ""), LABEL_CHARACTERS),
-        "content": excerpt(message.get("content") or "", characters),
-    }
-    if thinking := message.get("reasoning_content") or message.get("thinking"):
-        shown["thinking"] = excerpt(thinking, characters)
-    if isinstance(calls := message.get("tool_calls"), list):
-        shown["calls"] = [_shown_call(call, characters) for call in calls[:MOST_CALLS]]
-        if len(calls) > MOST_CALLS:
-            shown["calls"].append(f"[… {len(calls) - MOST_CALLS} calls left out …]")
-    return shown
-
-
-def _shown_call(call: Any, characters: int) -> str:
-    match call:
-        case {"function": {"name": name, "arguments": arguments}}:
-            return f"{excerpt(name, LABEL_CHARACTERS)}({excerpt(arguments, characters)})"
-    return excerpt(call, characters)

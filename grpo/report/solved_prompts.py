@@ -1,4 +1,7 @@
-"""The training prompts that were never solved, and those that always were."""
+"""The training prompts that were never solved, and those that always were.
+
+One draw says little of a prompt, since the model may have been much worse then. Such prompts are listed apart.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +10,7 @@ from numpy.typing import NDArray
 
 from grpo.report.lenient_reading import number_or_none
 from grpo.report.page_budget import PageBudget
+from grpo.report.prompt_titles import add_titles
 from grpo.report.shown_groups import Shown, shown_group
 from grpo.report.stored_steps import StoredSteps
 
@@ -29,17 +33,26 @@ class PromptList(NamedTuple):
 
 class SolvedPrompts(NamedTuple):
     judged: int  # prompts with at least one verdict
-    never: PromptList
-    always: PromptList
+    redrawn: int  # of them, those that were drawn more than once
+    lists: dict[str, PromptList]  # never, always, unsolved_once and solved_once; none if no prompt was judged
 
 
 def find_solved_prompts(stored: StoredSteps, page_bytes: int) -> SolvedPrompts:
     totals = _totals_by_prompt(stored)
     if not totals:
-        return SolvedPrompts(0, PromptList(0, []), PromptList(0, []))
-    never = _listed(stored, totals, totals["solved"] == 0, PageBudget(page_bytes))
-    always = _listed(stored, totals, totals["solved"] == totals["judged"], PageBudget(page_bytes))
-    return SolvedPrompts(len(totals["key"]), never, always)
+        return SolvedPrompts(0, 0, {})
+    is_redrawn = totals["draws"] > 1
+    none_solved = totals["solved"] == 0
+    all_solved = totals["solved"] == totals["judged"]
+    members = {
+        "never": none_solved & is_redrawn,
+        "always": all_solved & is_redrawn,
+        "unsolved_once": none_solved & ~is_redrawn,
+        "solved_once": all_solved & ~is_redrawn,
+    }
+    lists = {name: _listed(stored, totals, belongs, PageBudget(page_bytes)) for name, belongs in members.items()}
+    add_titles([shown for prompts in lists.values() for shown in prompts.listed])
+    return SolvedPrompts(len(totals["key"]), int(is_redrawn.sum()), lists)
 
 
 def _totals_by_prompt(stored: StoredSteps) -> dict[str, NDArray[Any]]:
@@ -70,6 +83,7 @@ def _totals_by_prompt(stored: StoredSteps) -> dict[str, NDArray[Any]]:
         values = np.frombuffer(buffers.pop(name), COLUMNS[name])[order]
         combine = np.maximum if name == "last_step" else np.add
         totals[name] = combine.reduceat(values, starts, dtype=values.dtype)
+    totals["draws"] = np.add.reduceat(np.broadcast_to(np.int32(1), len(order)), starts, dtype=np.int32)
     return totals
 
 
@@ -87,6 +101,7 @@ def _listed(
             continue
         shown = shown_group(stored, groups, place, 1, CHARACTERS, budget)
         shown["attempts"] = int(totals["judged"][prompt])
+        shown["draws"] = int(totals["draws"][prompt])
         shown["mean_reward"] = None
         if scored := int(totals["scored"][prompt]):
             shown["mean_reward"] = number_or_none(float(totals["reward_sum"][prompt]) / scored)

@@ -33,9 +33,13 @@ class StepGroups:
         rewards = table["reward"].to_numpy()
         has_reward = np.isfinite(rewards)
         rewards = np.where(has_reward, rewards, np.nan)
-        self.judged = self._sum(table["is_correct"].is_valid().to_numpy())
-        self.solved = self._sum(table["is_correct"].fill_null(False).to_numpy())
+        has_verdict = table["is_correct"].is_valid().to_numpy()
         self.scored = self._sum(has_reward)
+        self.failed = self._sum(~has_reward)
+        # In a group that is judged at all, a failed episode counts as unsolved.
+        self.judged = np.where(self._sum(has_verdict), self._sum(has_verdict | ~has_reward), 0)
+        self.solved = self._sum(table["is_correct"].fill_null(False).to_numpy() & has_reward)
+        self.lowest_reward = float(rewards.min(where=has_reward, initial=np.inf))
         self.reward_sums = self._sum(np.where(has_reward, rewards, 0))
         self.mean_rewards = self.reward_sums / np.where(self.scored, self.scored, np.nan)
         self.spreads = np.fmax.reduceat(rewards, self.starts) - np.fmin.reduceat(rewards, self.starts)
@@ -45,6 +49,11 @@ class StepGroups:
 
     def _sum(self, of_records: NDArray[Any]) -> NDArray[Any]:
         return np.add.reduceat(np.where(self.begins_episode, of_records, 0), self.starts)
+
+    def mean_reward_with_failures(self, place: int, failure_reward: float) -> float:
+        """Returns a group's mean where each failed episode gets `failure_reward`. `mean_rewards` leaves them out."""
+        total = self.reward_sums[place] + self.failed[place] * failure_reward
+        return float(total / (self.scored[place] + self.failed[place]))
 
     def place_of(self, prompt_key: int) -> int | None:
         places = np.flatnonzero(self.prompt_keys == np.uint64(prompt_key))

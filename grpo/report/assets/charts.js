@@ -13,21 +13,27 @@ function asPlotlyText(text) {
   return text.replace(/[&<>%$]/g, (character) => `&#${character.charCodeAt(0)};`);
 }
 
+// plotly gives a constant a range of 1 each way, in which a share goes up to 2 and a learning rate looks like 0.
+function rangeOfConstant(lines) {
+  const [value, ...otherValues] = new Set(lines.flatMap((line) => line.curve.values).filter((each) => each !== null));
+  if (value === undefined || otherValues.length) return {};
+  const farEnd = value || 1;
+  return { range: [-0.05 * farEnd, 1.08 * farEnd].toSorted((one, other) => one - other) };
+}
+
 function layoutFor(traces, fromZero) {
   const axis = { gridcolor: "#eceff3", zeroline: false, automargin: true, exponentformat: "e", ticklabelstandoff: 4 };
   const steps = traces.flatMap((trace) => [trace.x[0], trace.x.at(-1)]);
   const isShort = Math.max(...steps) - Math.min(...steps) < 8;
-  // plotly gives a constant a range of 1 each way, in which a learning rate looks like 0.
-  const [value, ...otherValues] = new Set(traces.flatMap((trace) => trace.y).filter((each) => each !== null));
-  const isConstant = value > 0 && otherValues.length === 0 && !fromZero;
   return {
     margin: { l: 44, r: 8, t: 6, b: 34 },
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: "#5d6877" },
     showlegend: false,
+    uirevision: "always", // so that the reader's zoom outlives a redraw
     hovermode: "x unified",
     hoverlabel: { namelength: -1 },
     xaxis: { ...axis, title: { text: "step", standoff: 4 }, exponentformat: "none", ...(isShort && { dtick: 1 }) },
-    yaxis: { ...axis, rangemode: fromZero ? "tozero" : "normal", ...(isConstant && { range: [0, 2 * value] }) },
+    yaxis: { ...axis, rangemode: fromZero ? "tozero" : "normal" },
   };
 }
 
@@ -97,8 +103,11 @@ function chartCard(chart, fromZero) {
   const plot = element("div", "plot");
   const lines = linesOf(chart);
   const draw = () => {
-    const traces = lines.filter((line) => line.isShown).flatMap(tracesOf);
-    Plotly.react(plot, traces, layoutFor(traces, fromZero), PLOT_OPTIONS);
+    const shown = lines.filter((line) => line.isShown);
+    const traces = shown.flatMap(tracesOf);
+    const layout = layoutFor(traces, fromZero);
+    Object.assign(layout.yaxis, rangeOfConstant(shown));
+    Plotly.react(plot, traces, layout, PLOT_OPTIONS);
   };
   drawers.set(plot, draw);
   const entries = lines.filter((line) => line.label).map((line) => legendEntry(line, draw));
@@ -141,6 +150,11 @@ for (const plot of document.querySelectorAll("[data-phases-of]")) {
   drawers.set(plot, () => drawPhases(plot, report.runs[plot.dataset.phasesOf]));
 }
 
+// plotly takes a swipe for a drag, and zooms. A finger is for scrolling; a tap still reaches it, as a mouse event.
+for (const plot of drawers.keys()) {
+  plot.addEventListener("touchstart", (event) => event.stopPropagation(), { capture: true, passive: true });
+}
+
 // There may be hundreds, so each is drawn when it comes near the window.
 const undrawn = new Set(drawers.keys());
 
@@ -154,4 +168,4 @@ const observer = new IntersectionObserver(
 );
 undrawn.forEach((plot) => observer.observe(plot));
 addEventListener("beforeprint", () => [...undrawn].filter((plot) => !plot.closest("details:not([open])")).forEach(drawOnce));
-smoothing.addEventListener("change", () => drawers.forEach((draw, plot) => undrawn.has(plot) || draw()));
+followControls(smoothing, () => drawers.forEach((draw, plot) => undrawn.has(plot) || draw()));

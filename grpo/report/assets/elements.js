@@ -1,6 +1,9 @@
 // What the other scripts share. Text from a run reaches the page only as text nodes, through `element`.
 "use strict";
 
+const SHOWN_START = { characters: 240, lines: 4 }; // of a folded text
+const SHOWN_END = { characters: 500, lines: 10 };
+const SHORTEST_FOLD = { characters: 300, lines: 6 };
 const report = JSON.parse(document.getElementById("data").textContent);
 const hasSeveralRuns = report.runs.length > 1;
 
@@ -27,12 +30,48 @@ function counted(count, noun) {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }
 
+// On Back, a browser puts the reader's values into the controls of a fresh page, and sends no input event.
+function followControls(controls, update) {
+  controls.addEventListener("input", update);
+  addEventListener("pageshow", (event) => event.persisted || update());
+}
+
 // `sought` is a regular expression with one group, or null. What it finds is marked.
 function textBlock(className, text, sought) {
   const parts = sought ? text.split(sought) : [text];
   const block = element("pre", className, ...parts.map((part, place) => (place % 2 ? element("mark", "", part) : part)));
   block.dir = "auto";
   return block;
+}
+
+// How many of these characters fit into the limit, ending with a line or a word where one ends near it.
+function fittingLength(characters, limit) {
+  const text = characters.slice(0, limit.characters);
+  const placesOf = (wanted) => text.flatMap((character, place) => (character === wanted ? [place] : []));
+  const lineEnds = placesOf("\n");
+  const nearTheLimit = (places) => places.findLast((place) => place > limit.characters * 0.7);
+  return lineEnds[limit.lines - 1] ?? nearTheLimit(lineEnds) ?? nearTheLimit(placesOf(" ")) ?? text.length;
+}
+
+function fold(summary, ...children) {
+  return element("details", "fold", element("summary", "", summary), ...children);
+}
+
+// A question or an answer is at a text's end, so a long text shows its end, and folds what comes before.
+function foldedText(className, text, sought, showsStart = true) {
+  const characters = [...text];
+  const start = showsStart ? fittingLength(characters, SHOWN_START) : 0;
+  const end = characters.length - fittingLength(characters.toReversed(), SHOWN_END);
+  const middle = characters.slice(start, end).join("");
+  const isShort = end - start < SHORTEST_FOLD.characters && middle.split("\n").length < SHORTEST_FOLD.lines;
+  if (isShort || sought?.test(text)) return textBlock(className, text, sought);
+  return element(
+    "div",
+    className,
+    start && textBlock("", characters.slice(0, start).join(""), null),
+    fold(`${start ? "" : "the first "}${counted(end - start, start ? "more character" : "character")}`, textBlock("", middle, null)),
+    textBlock("", characters.slice(end).join(""), null),
+  );
 }
 
 function labelled(label, block) {
@@ -53,48 +92,7 @@ function promptBlocks(group, sought) {
     return [element("p", "muted", "Its text is no longer stored.")];
   }
   return [
-    labelled("prompt", textBlock("prompt", group.prompt, sought)),
-    group.answer !== undefined && labelled("expected answer", textBlock("prompt", group.answer, sought)),
+    labelled("prompt", foldedText("prompt", group.prompt, sought, false)),
+    group.answer !== undefined && labelled("expected answer", foldedText("prompt", group.answer, sought)),
   ];
-}
-
-function messageBlock(message, sought) {
-  const kind = ["assistant", "tool"].includes(message.role) ? message.role : "context";
-  return element(
-    "div",
-    `message ${kind}`,
-    element("div", "label", kind === "tool" ? "tool result" : message.role),
-    message.thinking && textBlock("thinking", message.thinking, sought),
-    message.content && textBlock("", message.content, sought),
-    ...(message.calls ?? []).map((call) => textBlock("call", call, sought)),
-  );
-}
-
-function episodeBody(episode, sought) {
-  if (episode.messages) {
-    return element("div", "messages", ...episode.messages.map((message) => messageBlock(message, sought)));
-  }
-  return episode.completion ? textBlock("completion", episode.completion, sought) : element("p", "muted", "(empty)");
-}
-
-function episodeCard(run, episode, title, sought = null) {
-  const facts = [element("b", "", title)];
-  if (run.has_rewards) {
-    facts.push(episode.reward === null ? element("span", "negative", "failed") : `reward ${formatted(episode.reward)}`);
-  }
-  if (run.has_rewards && episode.advantage !== null) {
-    const sign = ["negative", "", "positive"][Math.sign(episode.advantage) + 1];
-    facts.push(element("span", sign, `advantage ${signed(episode.advantage)}`));
-  }
-  const verdict = { true: "solved", false: "unsolved", null: "" }[episode.is_correct];
-  const scores = (episode.scores ?? []).map(([name, score]) => `${name}: ${formatted(score)}`);
-  return element(
-    "div",
-    `episode ${verdict}`,
-    factsRow("", facts),
-    factsRow("small", [verdict, counted(episode.tokens, "token"), ...episode.notes, ...scores]),
-    episode.prompt && labelled("its own prompt", textBlock("prompt", episode.prompt, sought)),
-    episodeBody(episode, sought),
-    episode.info && labelled("from the rewards", textBlock("muted", episode.info, sought)),
-  );
 }

@@ -1,4 +1,4 @@
-// The browser of samples. A group is listed if one of its samples passes all filters; its others are dimmed.
+// The browser of samples. A group is listed if one of its samples passes all filters; its others come last, dimmed.
 "use strict";
 
 const GROUPS_A_PAGE = 3;
@@ -18,8 +18,9 @@ function fillChoices(select, field) {
 }
 
 function textsOf(group, episode) {
-  const messages = (episode.messages ?? []).flatMap((message) => [message.thinking, message.content, ...(message.calls ?? [])]);
-  return [group.prompt, group.answer, episode.prompt, episode.completion, episode.info, ...episode.notes, ...messages];
+  const messages = (episode.messages ?? []).flatMap(textsOfMessage);
+  const outcome = [episode.ending?.text, episode.unseen_errors, episode.failure, episode.info, ...episode.notes];
+  return [group.prompt, group.answer, episode.prompt, episode.completion, ...outcome, ...messages];
 }
 
 function soughtText() {
@@ -42,9 +43,12 @@ function sampleFilter() {
 function groupCard(group) {
   const passes = sampleFilter();
   const sought = soughtText();
-  const cards = group.episodes.map((episode) => {
+  const matching = new Set(group.episodes.filter((episode) => passes(group, episode)));
+  const rewardOf = (episode) => episode.reward ?? -Number.MAX_VALUE;
+  const inOrder = (one, other) => matching.has(other) - matching.has(one) || rewardOf(other) - rewardOf(one);
+  const cards = group.episodes.toSorted(inOrder).map((episode) => {
     const card = episodeCard(group.run, episode, `#${episode.sample}`, sought);
-    card.classList.toggle("unmatched", !passes(group, episode));
+    card.classList.toggle("unmatched", !matching.has(episode));
     return card;
   });
   const facts = [
@@ -52,6 +56,8 @@ function groupCard(group) {
     ...originOf(group),
     group.run.has_rewards && `mean reward ${formatted(group.mean_reward)}`,
     group.judged && `${group.solved} of ${group.judged} solved`,
+    group.run.has_rewards && group.failed && element("span", "negative", `${group.failed} failed`),
+    matching.size < cards.length && `${matching.size} of ${cards.length} match`,
     group.episodes.length < group.size && `${group.episodes.length} of its ${group.size} samples`,
     group.run.is_sampled && element("span", "muted", `chosen ${group.reason}`),
   ];
@@ -66,8 +72,9 @@ function listGroups(first) {
   const count = listed.length ? `${first + 1} to ${first + listed.length} of ${total}` : "No group matches.";
   document.getElementById("matches").textContent = count;
   document.getElementById("groups").replaceChildren(...listed.map(groupCard));
-  document.getElementById("previous").disabled = first === 0;
-  document.getElementById("next").disabled = first + GROUPS_A_PAGE >= matchingGroups.length;
+  // A button that is really disabled would lose the keyboard's focus.
+  document.getElementById("previous").ariaDisabled = String(first === 0);
+  document.getElementById("next").ariaDisabled = String(first + GROUPS_A_PAGE >= matchingGroups.length);
 }
 
 function applyFilters() {
@@ -87,9 +94,11 @@ for (const [name, field] of Object.entries(CHOICES)) {
 for (const name of ["lowest", "highest"]) {
   filters.elements[name].parentElement.hidden = !report.runs.some((run) => run.has_rewards);
 }
-filters.addEventListener("input", applyFilters);
+followControls(filters, applyFilters);
 filters.addEventListener("reset", () => setTimeout(applyFilters)); // the fields are cleared after the event
 filters.addEventListener("submit", (event) => event.preventDefault());
-document.getElementById("previous").addEventListener("click", () => listGroups(firstListed - GROUPS_A_PAGE));
-document.getElementById("next").addEventListener("click", () => listGroups(firstListed + GROUPS_A_PAGE));
+for (const [id, distance] of Object.entries({ previous: -GROUPS_A_PAGE, next: GROUPS_A_PAGE })) {
+  const button = document.getElementById(id);
+  button.addEventListener("click", () => button.ariaDisabled === "true" || listGroups(firstListed + distance));
+}
 applyFilters();

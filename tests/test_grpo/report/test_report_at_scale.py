@@ -92,6 +92,7 @@ def test_it_takes_under_a_minute_and_a_gib_and_20_mb(tmp_path, record_property, 
     (run,) = data["runs"]
     assert f"{STEPS * SAMPLES // group_size:,} different prompts were attempted in 1000 steps" in markup
     assert f"holds {len(run['groups'])} of the {50 * SAMPLES // group_size:,} groups of 50 steps" in markup
-    assert {1, STEPS} <= {group["step"] for group in run["groups"]} and run["never"] and run["history"]
+    assert {1, STEPS} <= {group["step"] for group in run["groups"]} and run["history"]
+    assert run["unsolved_once"] and not run["never"]
     assert any("lowest mean reward" in group["reason"] for group in run["groups"])
     assert len({group["task"] for group in run["groups"]}) == 3 and "notice problem" not in markup

@@ -132,7 +132,7 @@ def test_the_state_of_a_run_that_is_going_was_killed_or_crashed(run, report):
     runs.write_records(run.warnings, [dict(step=step, kind="no_spread", text=f"Flat {step}.") for step in (2, 3)])
     markup, _ = report(run.path)
     assert ">failed<" in markup and "Out of memory in train." in markup
-    assert "Step 3 (2 times since step 2):</b> <span>Flat 3." in markup
+    assert "Steps 2 to 3:</b> <span>Flat 3." in markup
 
 
 def test_every_stored_format_is_shown(report):

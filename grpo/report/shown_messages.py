@@ -1,0 +1,153 @@
+"""An episode's conversation as the page shows it, with its calls, its errors and its ending labelled."""
+
+import re
+from typing import Any
+
+from grpo.report.lenient_reading import number_or_none
+from grpo.report.page_budget import excerpt
+from grpo.report.shareable_text import shareable_text
+from megatron_bridge.errors import counted
+
+MOST_MESSAGES = 60  # of an episode
+MOST_CALLS = 10  # of a message
+SHORTEST_EXCERPT = 300  # characters, of one message among many
+LABEL_CHARACTERS = 200
+# A record counts its errors and does not mark them, so they are known by the form that the tool loop gives them.
+ERROR_MESSAGE = re.compile(r"""\{["']error["']: ?(["'])(?!\1)(?P<malformed>The tool call is malformed)?""")
+LOOKS_LIKE_A_CALL = re.compile(r"tool_?call|\A\s*\{", re.IGNORECASE)
+TOOL_ERROR = "tool error"
+MALFORMED_CALL = "malformed call"
+ENDINGS = {
+    "done": "Ended: done",
+    "max_turns": "Ended: out of turns (--max-turns)",
+    "max_tokens": "Ended: out of tokens (--max-total-tokens)",
+    "timeout": "Failed: out of time (--episode-timeout)",
+    "error": "Failed: an error was raised",
+    "crash": "Failed: its worker process died",
+    "prompt_too_long": "Failed: the prompt is too long (--max-prompt-tokens)",
+}
+
+
+def shown_conversation(record: dict[str, Any], prompt: str, characters: int) -> dict[str, Any]:
+    """Returns the messages after the group's prompt, and a sentence on counted errors that none of them shows."""
+    messages = [each if isinstance(each, dict) else {"content": each} for each in record["messages"]]
+    errors = _errors_by_place(messages, record)
+    places = list(range(_first_after_the_prompt(messages, prompt), len(messages)))
+    kept = _with_errors_first(places, errors)
+    each = max(characters // len(kept), SHORTEST_EXCERPT)
+
+    shown = []
+    for previous, place in zip([places[0] - 1, *kept], kept, strict=False):
+        if left_out := place - previous - 1:
+            shown.append({"role": "…", "content": f"[… {counted(left_out, 'message')} left out …]"})
+        shown.append(_shown_message(messages[place], errors.get(place), each))
+    conversation: dict[str, Any] = {"messages": shown}
+    if (unseen := _count(record, "tool_errors") - _errors_shown(errors)) > 0:
+        cause = "The record keeps only the messages of the last turn's context."
+        if _calls_of(messages[-1]):
+            cause = "The results of the last calls are not stored."
+        conversation["unseen_errors"] = f"Not shown: {counted(unseen, 'tool error')}. {cause}"
+    return conversation
+
+
+def shown_ending(record: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns None for a single answer that ended by itself, which needs no label."""
+    ending = excerpt(record.get("ending", "done"), LABEL_CHARACTERS)
+    if ending == "done" and record.get("finish_reason") == "length":
+        return {"text": "Ended: cut off at the length limit", "is_normal": False}
+    if ending == "done" and not record.get("messages"):
+        return None
+    return {"text": ENDINGS.get(ending, f"Ended: {ending}"), "is_normal": ending == "done"}
+
+
+def _count(record: dict[str, Any], name: str) -> int:
+    return int(number_or_none(record.get(name)) or 0)
+
+
+def _calls_of(message: dict[str, Any]) -> list[Any]:
+    calls = message.get("tool_calls")
+    return calls if isinstance(calls, list) else []
+
+
+def _errors_by_place(messages: list[dict[str, Any]], record: dict[str, Any]) -> dict[int, str]:
+    errors = {}
+    for place, message in enumerate(messages):
+        error = ERROR_MESSAGE.match(str(message.get("content")))
+        if error is None:
+            continue
+        # Where a template refuses a result that follows no call, the user tells the model of a malformed one.
+        if message.get("role") == "tool" or (message.get("role") == "user" and error["malformed"]):
+            errors[place] = TOOL_ERROR
+            if error["malformed"] and place and messages[place - 1].get("role") == "assistant":
+                errors[place - 1] = MALFORMED_CALL
+    return errors | dict.fromkeys(_unanswered_malformed_calls(messages, record, errors), MALFORMED_CALL)
+
+
+def _unanswered_malformed_calls(
+    messages: list[dict[str, Any]], record: dict[str, Any], errors: dict[int, str]
+) -> list[int]:
+    """Finds the malformed calls that no error follows, such as the last one, where the counts leave no doubt.
+
+    A malformed call counts as a call and as an error, and its reply has no `tool_calls`.
+    """
+    turns = _count(record, "turns")
+    replies = [place for place, message in enumerate(messages) if message.get("role") == "assistant"][-turns:]
+    if len(replies) != turns:  # the history was rewritten
+        return []
+    known_calls = sum(len(_calls_of(messages[place])) + (place in errors) for place in replies)
+    unknown_calls = _count(record, "tool_calls") - known_calls
+    if not 0 < unknown_calls <= _count(record, "tool_errors") - _errors_shown(errors):
+        return []
+    without_calls = [place for place in replies if not _calls_of(messages[place]) and place not in errors]
+    alike = [place for place in without_calls if LOOKS_LIKE_A_CALL.search(str(messages[place].get("content")))]
+    return next((places for places in (without_calls, alike) if len(places) == unknown_calls), [])
+
+
+def _errors_shown(errors: dict[int, str]) -> int:
+    """A malformed call and the message that says so are one error."""
+    return sum(label == TOOL_ERROR or errors.get(place + 1) != TOOL_ERROR for place, label in errors.items())
+
+
+def _first_after_the_prompt(messages: list[dict[str, Any]], prompt: str) -> int:
+    """Skips the first messages, where the group's prompt shows them already."""
+    for place, message in enumerate(messages):
+        match message:
+            case {"role": "system" | "user", "content": str(content)} if content in prompt:
+                continue
+        return place
+    return 0
+
+
+def _with_errors_first(places: list[int], errors: dict[int, str]) -> list[int]:
+    """Chooses the messages of a long episode: its first and last two, its errors, and those nearest to either end."""
+
+    def order_of_choice(place: int) -> tuple[bool, int]:
+        distance = min(place - places[0], places[-1] - place)
+        is_needed = distance < 2 or place in errors or place + 1 in errors
+        return not is_needed, distance
+
+    return sorted(sorted(places, key=order_of_choice)[:MOST_MESSAGES])
+
+
+def _shown_message(message: dict[str, Any], error: str | None, characters: int) -> dict[str, Any]:
+    as_text = shareable_text if error == TOOL_ERROR else excerpt
+    shown: dict[str, Any] = {
+        "role": excerpt(message.get("role", ""), LABEL_CHARACTERS),
+        "content": as_text(message.get("content") or "", characters),
+    }
+    if error:
+        shown["error"] = error
+    if thinking := message.get("reasoning_content") or message.get("thinking"):
+        shown["thinking"] = excerpt(thinking, characters)
+    if calls := _calls_of(message):
+        shown["calls"] = [_shown_call(call, characters) for call in calls[:MOST_CALLS]]
+        if len(calls) > MOST_CALLS:
+            shown["calls"].append(f"[… {len(calls) - MOST_CALLS} calls left out …]")
+    return shown
+
+
+def _shown_call(call: Any, characters: int) -> str:
+    match call:
+        case {"function": {"name": name, "arguments": arguments}}:
+            return f"{excerpt(name, LABEL_CHARACTERS)}({excerpt(arguments, characters)})"
+    return excerpt(call, characters)
