@@ -50,7 +50,7 @@ test-emulated: setup-emulated
 test-slow: setup-emulated setup-trl
 	$(BIN)/pytest -m slow
 
-# Needs Chromium on the PATH.
+# Needs Chromium, Firefox and WebKit: see docs/report.md.
 test-browser: setup
 	$(BIN)/pytest -m browser
 
