@@ -27,16 +27,18 @@ from grpo.run.model_card import model_card
 from grpo.run.monitor.logger import RunLogger
 from grpo.run.monitor.phases import PhaseTimer
 from grpo.run.monitor.summary import log_summary
-from grpo.run.process import Process
+from grpo.run.process import Process, StallLimits
 from grpo.run.progress import RunProgress
 from grpo.run.restart import first_start, go_on_after
 from grpo.run.resume import FoundCheckpoint, claim_folder, find_checkpoint, resume_state
 from grpo.run.rollout_store import RolloutStore
+from grpo.run.start_log import StartLog
 from grpo.run.stop import StopRequest
 from grpo.run.stored_state import with_carried_rollouts
 from grpo.training.build import build_trainer
 from grpo.training.colocation import Colocation
 from grpo.training.frozen_model import FrozenModel
+from grpo.training.rescue import Rescue
 from grpo.training.run_objective import Objective
 from grpo.training.supervised import DemonstrationGenerator
 from grpo.training.warmup import warm_up
@@ -44,7 +46,7 @@ from grpo.types import DevicePart, StoppedError
 from megatron_bridge.checkpoint.load import CheckpointReader
 from megatron_bridge.errors import counted
 from megatron_bridge.float32 import forbid_tf32_in_cublas
-from megatron_bridge.long_wait import showing_progress
+from megatron_bridge.long_wait import note_progress, showing_progress
 from megatron_bridge.parallel.numa import bound_to_numa_node
 from megatron_bridge.parallel.world import World
 from megatron_bridge.weights.allocator import trainers_segments
@@ -54,7 +56,6 @@ log = logging.getLogger(__name__)
 
 def run_training(launch: TrainingLaunch, process: Process) -> tuple[RunFolder, int]:
     """Returns the run's folder, and the step that it has reached."""
-    started = time.monotonic()
     libraries = launch.config.settings.libraries
     if launch.machine.cuda and (launch.config.model.dtype == "float32" or process.goes_on):
         forbid_tf32_in_cublas()  # before the engine starts. A script's next run may be in float32
@@ -64,36 +65,71 @@ def run_training(launch: TrainingLaunch, process: Process) -> tuple[RunFolder, i
         folder = claim_folder(launch.config.settings, launch.identity, world, closing)
         launch = _with_agreed_plan(launch, folder, world)
         timer = PhaseTimer(world)
-        stop = StopRequest(folder.stop, deadline=process.started + launch.config.run.time_limit_seconds)
-        closing.enter_context(process.supervising(folder, timer, stop, launch.config.settings.run.stall_timeout))
+        stop = StopRequest(folder.stop, process.started + launch.config.run.time_limit_seconds, process.torchrun)
+        closing.enter_context(process.supervising(folder, timer, stop, _stall_limits(launch.config)))
+        closing.enter_context(folder.in_use())
         closing.enter_context(explaining_out_of_memory(launch.plan, lambda: timer.current.name))
         _announce(launch, folder)
 
         loop = _build_loop(launch, folder, timer, stop, process, closing)
         first_step = loop.progress.state.step
-        try:
-            loop.run()
-            loop.colocation.give_device_to_trainer()
-            with timer("export"):
-                loop.store.wait()
-                loop.checkpoints.wait()
-                state = loop.progress.state
-                card = model_card(launch.config.settings, state, read_lines(folder.metrics) if world.rank == 0 else [])
-                with showing_progress("Exporting the model"):
-                    loop.trainer.export(folder.hf, state.step, card)
-            status = "finished"
-        except StoppedError:
-            status = f"stopped by {next(filter(None, world.all_gather(stop.reason)))}"
+        status = _train_and_export(loop, folder, stop, process)
 
         last_step = loop.progress.state.step
         process.console.stop_bar()
+        folder.refuse_if_deleted()
         if world.rank == 0:
             folder.end(status)
             steps = range(first_step + 1, last_step + 1)
-            seconds = time.monotonic() - started
+            seconds = time.time() - process.started
             log_summary(folder, status, steps, seconds, launch.plan.peak, loop.progress.state.comparable_since)
-    world.barrier()  # no rank ends while another still needs it
+    # This is also a barrier, so that no rank ends while another still needs it.
+    if any(world.all_gather(process.first_interrupt)) and process.goes_on:
+        raise KeyboardInterrupt  # the Ctrl-C that was put off until the run was saved
     return folder, last_step
+
+
+def _train_and_export(loop: TrainingLoop, folder: RunFolder, stop: StopRequest, process: Process) -> str:
+    """Return the run's status. Whatever ends it early, the last finished step is saved if that can be done."""
+    rescue = Rescue(loop.progress, loop.checkpoints, loop.colocation)
+    with process.stopping_on_interrupt(stop):
+        try:
+            loop.run()
+            _export(loop, folder)
+        except StoppedError:
+            folder.refuse_if_deleted()
+            loop.colocation.give_device_to_trainer()
+            with loop.timer("save"):
+                loop.checkpoints.save_now(loop.progress.state)
+            return f"stopped by {next(filter(None, loop.world.all_gather(stop.reason)))}"
+        except BaseException as error:
+            note_progress()  # the watchdog gives the rescue its own time
+            process.failure = error
+            rescue.save_after(error)
+            raise
+    return "finished"
+
+
+def _export(loop: TrainingLoop, folder: RunFolder) -> None:
+    loop.colocation.give_device_to_trainer()
+    with loop.timer("export"):
+        loop.store.wait()
+        loop.checkpoints.wait()
+        folder.refuse_if_deleted()
+        state = loop.progress.state
+        card = model_card(loop.config.settings, state, read_lines(folder.metrics) if loop.world.rank == 0 else [])
+        with showing_progress("Exporting the model"):
+            loop.trainer.export(folder.hf, state.step, card)
+
+
+def _stall_limits(config: Config) -> StallLimits:
+    """A tool or a reward that hangs meets its own time limit first, and does not end the run."""
+    timeouts = [0.0]
+    for task in config.data.used_tasks if config.has_engine else ():
+        timeouts.append(task.rewards.reward_timeout)
+        if task.episodes.specs:
+            timeouts.append(task.episodes.episode_timeout)
+    return StallLimits(seconds=config.settings.run.stall_timeout, users_code_seconds=max(timeouts))
 
 
 def _with_agreed_plan(launch: TrainingLaunch, folder: RunFolder, world: World) -> TrainingLaunch:
@@ -136,9 +172,6 @@ def _announce(launch: TrainingLaunch, folder: RunFolder) -> None:
     is_alone = launch.config.has_engine and launch.config.generation.training.group_size == 1
     if is_alone and has_rewards and not objective.advantage:
         log.warning("With --group-size 1 the rewards are only logged, and the teacher alone is learned from.")
-    timeouts = [task.episodes.episode_timeout for task in launch.config.data.used_tasks if task.episodes.specs]
-    if max(timeouts, default=0) >= launch.config.settings.run.stall_timeout:
-        log.warning("A tool that hangs would end the run: raise --stall-timeout above --episode-timeout.")
 
 
 def _build_loop(
@@ -159,6 +192,10 @@ def _build_loop(
         mixture.set_date(began)
     digests = launch.digests
     state, changes = resume_state(checkpoint, config.settings, digests)
+    start_log = None
+    if world.rank == 0:
+        start_log = StartLog(folder, process.started, state.step)
+        closing.callback(start_log.write)
     if checkpoint:
         state = with_carried_rollouts(state, checkpoint.carried_files, launch.source.architecture, world)
 
@@ -240,7 +277,7 @@ def _build_loop(
         colocation=colocation,
         store=store,
         checkpoints=checkpoints,
-        progress=RunProgress(config.run, state, folder, world, stop, checkpoints.has_failed),
+        progress=RunProgress(config.run, state, folder, world, stop, checkpoints.has_failed, start_log),
         logger=logger,
         timer=timer,
     )

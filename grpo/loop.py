@@ -7,9 +7,7 @@ A rollout's tokens stay on the rank that sampled it, until they go to the ranks 
 from dataclasses import dataclass
 
 from grpo.config.parts import Config
-from grpo.objective.user_functions import ObjectiveFailedError
 from grpo.rollout.generator import RolloutGenerator
-from grpo.rollout.scoring import RewardsFailedError
 from grpo.rollout.summaries import all_gather_episodes
 from grpo.run.checkpoint_manager import CheckpointManager
 from grpo.run.monitor.logger import RunLogger
@@ -23,7 +21,6 @@ from grpo.training.frozen_model import FrozenModel
 from grpo.training.learning_rate import learning_rate
 from grpo.training.run_objective import Objective
 from grpo.training.update_metrics import UpdateResult, update_metrics
-from grpo.types import StoppedError
 from megatron_bridge.packing.packer import Batch
 from megatron_bridge.parallel.world import World
 from megatron_bridge.trainer import Trainer
@@ -46,20 +43,13 @@ class TrainingLoop:
 
     def run(self) -> None:
         """Take the run from the step that it has reached to its last."""
-        try:
-            self.evaluate_if_due()
-            for step in self.progress.remaining_steps():
-                with self.logger.timing(step):
-                    self.train_step(step)
-                    self.evaluate_if_due()
-                    if self.progress.is_checkpoint_due(step):
-                        self.checkpoints.write_in_background(self.progress.state)
-        except (StoppedError, RewardsFailedError, ObjectiveFailedError):
-            # The last finished step is there to be saved, unless the next has already made one of its updates.
-            if self.trainer.optimizer.updates == self.progress.state.updates:
-                self.colocation.give_device_to_trainer()
-                self.checkpoints.save_now(self.progress.state)
-            raise
+        self.evaluate_if_due()
+        for step in self.progress.remaining_steps():
+            with self.logger.timing(step):
+                self.train_step(step)
+                self.evaluate_if_due()
+                if self.progress.is_checkpoint_due(step):
+                    self.checkpoints.write_in_background(self.progress.state)
 
     def train_step(self, step: int) -> None:
         """It starts and ends with the engine on the device, holding the trainer's latest weights."""
@@ -82,12 +72,13 @@ class TrainingLoop:
         self.colocation.give_device_to_trainer()
         with self.timer("train"):
             training_metrics = self.update_policy(batches, learning_rate(config.schedule, step))
+        self.progress.advance(step, training_metrics, self.trainer.optimizer.updates, self.generator)
+
         if self.progress.is_checkpoint_due(step):
             with self.timer("save"):  # now, while the trainer has the device; `run` writes it after the evaluation
                 self.checkpoints.copy_to_host()
         self.colocation.sync_weights_to_engine()  # which gets the device back too
 
-        self.progress.advance(step, training_metrics, self.trainer.optimizer.updates, self.generator)
         self.logger.log_step(self.progress.state, self.generator.report, training_metrics, episodes, rollouts)
 
     def update_policy(self, batches: list[Batch], lr: float) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Saying that long work is still going on, and how far it is. Short work says nothing."""
+"""Showing that long work is still going on: to a person, and to a watchdog. Short work says nothing."""
 
 import contextlib
 import logging
@@ -11,6 +11,19 @@ log = logging.getLogger(__name__)
 
 FIRST_SECONDS = 20.0  # each later wait is twice the one before
 MOST_SECONDS = 300.0
+
+_last_progress = 0.0
+
+
+def note_progress() -> None:
+    """Call this for each piece of long work, such as an engine's step, a micro-batch or a tensor, from any thread."""
+    global _last_progress
+    _last_progress = time.monotonic()
+
+
+def last_progress() -> float:
+    """Return when this process last made progress, by time.monotonic."""
+    return _last_progress
 
 
 @contextlib.contextmanager

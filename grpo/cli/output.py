@@ -38,14 +38,15 @@ class Output:
             with contextlib.suppress(OSError):  # a full disk or a closed pipe must not hide the error at hand
                 stream.flush()
 
-    def first_to_fail(self, text: str) -> bool:
+    def show_first_error(self, text: str) -> None:
         """Claim the error file. The ranks that fail later only fail because of the first, and stay silent."""
         try:
             if self.error_file is not None:
                 with self.error_file.open("x", encoding="utf-8") as file:
                     file.write(text + "\n")
         except FileExistsError:
-            return False
+            return
         except OSError:
             pass
-        return True
+        with contextlib.suppress(OSError):  # the terminal may have gone
+            print(f"error: {text}", file=self.err, flush=True)

@@ -1,27 +1,23 @@
 """A process that exists for one command."""
 
 import contextlib
-import logging
-import math
-import os
 import signal
-import time
+import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING
 
 import psutil
 
+from grpo.cli.ending import INTERRUPTED_STATUS, exit_now
 from grpo.cli.output import Output
 from grpo.run.folder import RunFolder
 from grpo.run.monitor.console import Console
-from grpo.run.process import Process
+from grpo.run.process import Process, StallLimits
 from grpo.run.stop import StopRequest
 
 if TYPE_CHECKING:
     from grpo.run.monitor.phases import PhaseTimer
-
-log = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
@@ -38,28 +34,34 @@ class OwnedProcess(Process):
 
     @contextlib.contextmanager
     def supervising(
-        self, folder: RunFolder, timer: "PhaseTimer", stop: StopRequest, stall_timeout: float
+        self, folder: RunFolder, timer: "PhaseTimer", stop: StopRequest, limits: StallLimits
     ) -> Iterator[None]:
         from grpo.cli.watchdog import Watchdog
 
-        self.output.log_to(folder.logs / f"rank_{timer.world.rank}.log")
+        self.output.log_to(folder.log_of(timer.world.rank))
         self.output.error_file = folder.error
-        _stop_on_signals(stop)
-        with contextlib.closing(Watchdog(timer, self.output, folder.stall, stall_timeout)):
+        self._stop_on_signals(stop)
+        with Watchdog(timer, self, self.output, folder, limits):
             yield
 
+    def _stop_on_signals(self, stop: StopRequest) -> None:
+        def on_signal(number: int, _frame: FrameType | None) -> None:
+            if number == signal.SIGINT and self.is_second_interrupt():
+                exit_now(INTERRUPTED_STATUS)
+            stop.request(signal.Signals(number).name)
 
-def _stop_on_signals(stop: StopRequest) -> None:
-    first_interrupt = math.inf
+        for number in STOP_SIGNALS:
+            signal.signal(number, on_signal)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run outlives its terminal
+            signal.signal(signal.SIGHUP, on_signal)
 
-    def on_signal(number: int, _frame: FrameType | None) -> None:
-        nonlocal first_interrupt
-        if number == signal.SIGINT:
-            # One Ctrl-C can arrive twice, from the terminal and from torchrun. A later one means now.
-            first_interrupt = min(first_interrupt, time.monotonic())
-            if time.monotonic() > first_interrupt + 1:
-                os._exit(130)
-        stop.request(signal.Signals(number).name)
 
-    for number in STOP_SIGNALS:
-        signal.signal(number, on_signal)
+@contextlib.contextmanager
+def hiding_wandb() -> Iterator[None]:
+    """Import megatron-core inside this. It would import wandb, which is slow and makes folders that a kill leaves."""
+    sys.modules.setdefault("wandb", None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules["wandb"] is None:
+            del sys.modules["wandb"]

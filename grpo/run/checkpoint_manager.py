@@ -1,6 +1,8 @@
 """Saving and loading a run's checkpoints, and deleting those that are no longer kept."""
 
+import contextlib
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,12 +55,14 @@ class CheckpointManager:
 
     def write_in_background(self, state: TrainState) -> None:
         """Of the last copy to the host. It counts only once the rollouts that it stands for are on disk."""
+        self._write(state, first=self.store.pending.result, then=self._prune)
+
+    def _write(self, state: TrainState, **callbacks: Callable[[], None]) -> None:
         self.saver.write(
             self.folder.checkpoint_of(state.step),
             {**self.info, "progress": progress_entry(state)},
             other_files=partial(carried_files, state.sampling.rollouts, self.saver.world.rank),
-            first=self.store.pending.result,
-            then=self._prune,
+            **callbacks,
         )
         self.last_saved_step = state.step
 
@@ -67,6 +71,14 @@ class CheckpointManager:
             self.copy_to_host()
             self.write_in_background(state)
         self.store.wait()
+        self.wait()
+
+    def save_after_error(self, state: TrainState) -> None:
+        """No earlier checkpoint is deleted for this one, since its weights may be what caused the error."""
+        with contextlib.suppress(UserError):  # the save before may have failed, and this one still succeed
+            self.wait()
+        self.copy_to_host()
+        self._write(state)
         self.wait()
 
     def wait(self) -> None:

@@ -6,6 +6,8 @@ import fcntl
 import itertools
 import json
 import logging
+import math
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +30,10 @@ LOCK_SECONDS = 5  # a killed job's rank 0 may take a moment to go
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
+class FolderDeletedError(UserError):
+    pass
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -36,6 +42,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.changes = path / "changes.jsonl"
         self.warnings = path / "warnings.jsonl"
+        self.starts = path / "starts.jsonl"
         self.split = path / "split.json"
         self.status = path / "status"
         self.stop = path / "STOP"
@@ -50,6 +57,11 @@ class RunFolder:
         self.logs = path / "logs"
         self.error = self.logs / "error.txt"
         self.stall = self.logs / "stall"
+        self.pulse = self.logs / "pulse"
+        self.descriptor: int | None = None  # of the folder itself, while a job is running in it
+
+    def log_of(self, rank: int) -> Path:
+        return self.logs / f"rank_{rank}.log"
 
     def rollouts_of(self, step: int) -> Path:
         return self.rollouts / f"step_{step:06}.jsonl"
@@ -81,7 +93,7 @@ class RunFolder:
         for step, path in self.saved().items():
             with contextlib.suppress(DamagedCheckpointError):
                 progress = Manifest.read(path).info["progress"]
-                if progress["eval_reward"] is not None:
+                if progress["eval_reward"] is not None and math.isfinite(progress["eval_reward"]):
                     evaluated.append((progress.get("comparable_since", 0), progress["eval_reward"], step))
         return list({since: step for since, _, step in sorted(evaluated)}.values())
 
@@ -112,7 +124,8 @@ class RunFolder:
 
     def foreign_entries(self) -> list[str]:
         """What is there under a name that a run would write. The launch script's logs and its stop file are ours."""
-        taken = {path for path in vars(self).values() if path.parent == self.path != path and path.exists()}
+        paths = [path for path in vars(self).values() if isinstance(path, Path)]
+        taken = {path for path in paths if path.parent == self.path != path and path.exists()}
         if self.logs.is_dir() and all(file.match("node_*.log") for file in self.logs.iterdir()):
             taken -= {self.logs, self.stop}
         return sorted(path.name for path in taken)
@@ -166,6 +179,34 @@ class RunFolder:
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Around a job, on every rank. Whatever goes wrong once the folder has been deleted is put down to that."""
+        self.descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            yield
+        except Exception:
+            self.refuse_if_deleted()
+            raise
+        finally:
+            os.close(self.descriptor)
+            self.descriptor = None
+
+    def was_deleted(self) -> bool:
+        """Return True also if another folder has taken its place, as when a new job has been started there."""
+        try:
+            self.identity.stat()
+            return self.descriptor is not None and not os.path.samestat(os.fstat(self.descriptor), self.path.stat())
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+
+    def refuse_if_deleted(self) -> None:
+        if self.was_deleted():
+            raise FolderDeletedError(
+                f"The run folder {self.path} was deleted or moved while the run was going on. If you still have it, "
+                "start again with it as --output. To stop a run, create the file STOP in its folder."
+            )
 
     def end(self, status: str) -> None:
         replace_text(self.status, status + "\n")

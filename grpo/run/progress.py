@@ -7,12 +7,15 @@ from dataclasses import replace
 from grpo.config.parts import RunConfig
 from grpo.rollout.generator import RolloutGenerator
 from grpo.run.folder import RunFolder
+from grpo.run.start_log import StartLog
 from grpo.run.stop import StopRequest
 from grpo.types import StoppedError, TrainState
 from megatron_bridge.errors import UserError
 from megatron_bridge.parallel.world import World
 
 log = logging.getLogger(__name__)
+
+SKIPPED_AT_THE_END = "train/skipped_at_the_end"  # the updates that a step has skipped since its last good one
 
 
 class RunProgress:
@@ -24,18 +27,22 @@ class RunProgress:
         world: World,
         stop: StopRequest,
         has_save_failed: Callable[[], bool],
+        start_log: StartLog | None,
     ) -> None:
+        """Only rank 0 has a `start_log`."""
         self.config = config
         self.state = state
         self.folder = folder
         self.world = world
         self.stop = stop
         self.has_save_failed = has_save_failed
+        self.start_log = start_log
 
     def remaining_steps(self) -> Iterator[int]:
         """Collective. Before each step, it raises StoppedError on all ranks if any was told to stop."""
         for step in range(self.state.step + 1, self.config.steps + 1):
-            if any(self.world.all_gather(self.stop.is_requested(fresh=True) or self.has_save_failed())):
+            must_stop = self.stop.is_requested(fresh=True) or self.has_save_failed() or self.folder.was_deleted()
+            if any(self.world.all_gather(must_stop)):
                 raise StoppedError
             self._check_skipped_updates()
             yield step
@@ -48,10 +55,11 @@ class RunProgress:
         return self.state.eval_reward is None and self._is_due(self.state.step, self.config.eval_every)
 
     def advance(self, step: int, training_metrics: dict[str, float], updates: int, generator: RolloutGenerator) -> None:
+        """Record that the step has made its updates. This takes SKIPPED_AT_THE_END out of the metrics."""
         skipped = int(training_metrics["train/skipped_updates"])
         if skipped:
             log.warning("Step %d: the gradient is not finite, so the update was skipped.", step)
-        skipped_in_a_row = skipped
+        skipped_in_a_row = int(training_metrics.pop(SKIPPED_AT_THE_END))
         if updates == self.state.updates:
             skipped_in_a_row += self.state.skipped_in_a_row
         self.state = TrainState(
@@ -63,6 +71,8 @@ class RunProgress:
             skipped_in_a_row=skipped_in_a_row,
             comparable_since=self.state.comparable_since,
         )
+        if self.start_log:
+            self.start_log.record_step(step)
 
     def record_evaluation(self, reward: float) -> None:
         self.state = replace(self.state, eval_reward=reward)

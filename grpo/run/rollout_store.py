@@ -23,15 +23,18 @@ class RolloutStore:
         self.world = world.for_thread("rollouts")
         self.thread = ThreadPoolExecutor(1, "rollouts")
         self.pending: Future[None] = self.thread.submit(lambda: None)
+        self.writes = 0  # that have been begun
 
     def write_in_background(self, step: int, rollouts: list[Rollout], advantages: Advantages) -> None:
         """Waits first for the write before, so that a slow disk can't make rollouts pile up in memory."""
         self.wait()
         self.pending = self.thread.submit(self._write_step, step, rollouts, advantages)
+        self.writes += 1
 
     def write_evaluation(self, step: int, rollouts: list[Rollout]) -> None:
         self.wait()
         self.pending = self.thread.submit(self._write, self.folder.evaluation_of(step), rollouts, {})
+        self.writes += 1
 
     def wait(self) -> None:
         """Until all that was handed over is on disk. Raises if it could not be written."""
@@ -67,5 +70,6 @@ class RolloutStore:
             return
         try:
             write_index(file, table_of([entries[key] for key in sorted(entries)]))
-        except OSError as error:
-            log.warning("The index %s could not be written (%s). The run goes on.", file, error.strerror or error)
+        except Exception as error:
+            why = getattr(error, "strerror", None) or error
+            log.warning("The index %s could not be written (%s). The run goes on.", file, why)

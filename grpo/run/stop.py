@@ -1,20 +1,25 @@
 """Stopping on request. A signal or the time limit creates the stop file, which ranks on every node can see."""
 
 import contextlib
+import os
 import time
 import uuid
 from pathlib import Path
 
+import psutil
+
 from megatron_bridge.atomic import replacing
 
 LOOK_EVERY_SECONDS = 1
+SET_BY_TORCHRUN = "TORCHELASTIC_RUN_ID"
 
 
 class StopRequest:
-    def __init__(self, file: Path, deadline: float) -> None:
-        """`deadline` is by time.time."""
+    def __init__(self, file: Path, deadline: float, torchrun: psutil.Process | None = None) -> None:
+        """`deadline` is by time.time. The end of `torchrun` is a request too, since a SIGKILL is not passed on."""
         self.file = file
         self.deadline = deadline
+        self.torchrun = torchrun
         self.reason = ""
         self.last_look = 0.0
 
@@ -34,6 +39,26 @@ class StopRequest:
             self.last_look = time.monotonic()
             if time.time() > self.deadline:
                 self.request("the time limit")
+            if self.torchrun and has_ended(self.torchrun):
+                self.request("the end of torchrun")
             with contextlib.suppress(OSError):
                 self.reason = self.reason or self.file.read_text(errors="replace").strip() or "the stop file"
         return bool(self.reason)
+
+
+def find_torchrun() -> psutil.Process | None:
+    """Return the torchrun that has started this rank, also where a shell script stands between them."""
+    if SET_BY_TORCHRUN in os.environ:
+        with contextlib.suppress(psutil.Error):
+            for ancestor in psutil.Process().parents():
+                if SET_BY_TORCHRUN not in ancestor.environ():
+                    return ancestor
+    return None
+
+
+def has_ended(process: psutil.Process) -> bool:
+    """Return True also for a process that has ended and whose parent has not yet noticed."""
+    try:
+        return bool(process.status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True

@@ -1,11 +1,13 @@
 """The metrics of a step's updates."""
 
+import itertools
 import math
 from collections import Counter
 from statistics import fmean
 from typing import NamedTuple
 
 from grpo.objective.loss import MISMATCH_METRICS
+from grpo.run.progress import SKIPPED_AT_THE_END
 from megatron_bridge.packing.packer import Batch
 from megatron_bridge.parallel.world import World
 
@@ -18,21 +20,24 @@ class UpdateResult(NamedTuple):
 def update_metrics(results: list[UpdateResult], batches: list[Batch], lr: float, world: World) -> dict[str, float]:
     """Collective."""
     if not results:  # --mask-truncated has left nothing
-        return {"train/tokens": 0, "train/lr": lr, "train/flops": 0, "train/skipped_updates": 0}
+        return {"train/tokens": 0, "train/lr": lr, "train/flops": 0, "train/skipped_updates": 0, SKIPPED_AT_THE_END: 0}
     sums = Counter[str]()
     for result in results:
         sums.update(result.sums)
     tokens = sums.pop("tokens")
     loss = sums.pop("loss") / len(results)
-    fresh_tokens = sums.pop("fresh_tokens") or math.nan
-    metrics = {name: total / tokens for name, total in sums.items()}
-    metrics |= {name: sums[name] / fresh_tokens for name in MISMATCH_METRICS}
+    fresh_tokens = sums.pop("fresh_tokens")
+    metrics = {name: total / tokens for name, total in sums.items() if name not in MISMATCH_METRICS}
+    if fresh_tokens:  # or older weights have sampled them all, and there is no mismatch to measure
+        metrics |= {name: sums[name] / fresh_tokens for name in MISMATCH_METRICS}
+    is_skipped = [not math.isfinite(result.grad_norm) for result in results]
     metrics |= {
         "loss": loss,
         "tokens": tokens,
         "grad_norm": fmean(result.grad_norm for result in results),
         "lr": lr,
         "flops": sum(world.all_gather(sum(batch.flops for batch in batches))),
-        "skipped_updates": sum(not math.isfinite(result.grad_norm) for result in results),
+        "skipped_updates": sum(is_skipped),
     }
-    return {f"train/{name}": value for name, value in metrics.items()}
+    skipped_at_the_end = sum(itertools.takewhile(bool, reversed(is_skipped)))
+    return {f"train/{name}": value for name, value in metrics.items()} | {SKIPPED_AT_THE_END: skipped_at_the_end}

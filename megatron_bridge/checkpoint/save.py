@@ -28,6 +28,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from megatron_bridge.atomic import partial_path, publish, sync
 from megatron_bridge.checkpoint.manifest import MANIFEST, METADATA, Manifest, size_and_checksum
 from megatron_bridge.errors import UserError
+from megatron_bridge.long_wait import note_progress
 from megatron_bridge.parallel.world import World
 from megatron_bridge.spec.table import Box, Shape
 from megatron_bridge.weights.offload import host_buffer
@@ -81,6 +82,7 @@ class RankWriter:
 
     def resolve_data(self, item: WriteItem) -> Tensor:
         """The one method of a SavePlanner that the writer calls."""
+        note_progress()
         return self.copies[item.index]
 
     def write(self, folder: Path, other_files: OtherFiles = dict) -> WriteReport:

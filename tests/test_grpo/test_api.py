@@ -1,15 +1,22 @@
 """grpo.train and grpo.generate."""
 
 import json
+import logging
+import os
+import re
+import signal
 import subprocess
 import sys
 import threading
+import warnings
+from unittest import mock
 
 import pytest
 
 import grpo
 import runs
 import user_script
+from grpo.run.guest import as_a_guest
 from ranks import ROOT, on_ranks
 
 
@@ -17,7 +24,11 @@ from ranks import ROOT, on_ranks
 def test_a_script_trains_twice_and_survives_a_bad_layout(models, tmp_path, ranks):
     start = runs.torchrun(ranks) if ranks else [sys.executable]
     layout = dict(tp=2, rollout_tp=2) if ranks else {}
-    printed = runs.run([*start, user_script.__file__, models("llama"), tmp_path, json.dumps(layout)])
+    command = [*start, user_script.__file__, models("llama"), tmp_path, json.dumps(layout)]
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=3000)
+    printed = result.stdout
+    assert result.returncode == 0, printed[-6000:]
+    assert re.findall(r".*(?:Warning|WARNING|W\d{3,4} |Triton|DistributedDataParallel).*", printed) == []
     assert printed.count("The script goes on") == (ranks or 1) and printed.count("Finished at step") == 3
 
     reports = [json.loads(file.read_text()) for file in sorted(tmp_path.glob("rank_*.json"))]
@@ -58,8 +69,6 @@ def test_data_sets_and_named_evaluations(models, tmp_path):
 
 def interrupt_and_go_on(model, folder):
     """The interrupt comes while the trainer is offloaded."""
-    from unittest import mock
-
     settings = runs.SMALL | dict(model=model, steps=1, output=folder, offload=True)
     interrupting = mock.patch("grpo.rollout.sampler.Sampler.sample_step", side_effect=KeyboardInterrupt)
     with interrupting, pytest.raises(KeyboardInterrupt):
@@ -69,6 +78,39 @@ def interrupt_and_go_on(model, folder):
 
 def test_an_interrupt_reaches_the_script_as_it_is(models, tmp_path):
     assert on_ranks(1, interrupt_and_go_on, models("llama"), tmp_path) == [1]
+
+
+def press_ctrl_c_in_step_3(model, folder):
+    """Only the last rank gets the signal. Returns the saved steps and the status, and then the step of a resume."""
+    from grpo.rollout.sampler import Sampler
+
+    sample_step = Sampler.sample_step
+
+    def interrupted(sampler, share, goal, *args):
+        if goal.step == 3 and sampler.world.rank == sampler.world.size - 1:
+            os.kill(os.getpid(), signal.SIGINT)
+        return sample_step(sampler, share, goal, *args)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits SIG_IGN
+    settings = runs.SMALL | dict(model=model, steps=4, output=folder)
+    with mock.patch.object(Sampler, "sample_step", interrupted), pytest.raises(KeyboardInterrupt):
+        grpo.train(**settings)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return runs.saved_steps(folder), (folder / "status").read_text(), grpo.train(**settings).step
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_ctrl_c_saves_the_last_finished_step_and_then_raises(models, tmp_path, ranks):
+    results = on_ranks(ranks, press_ctrl_c_in_step_3, models("llama"), tmp_path)
+    assert results == [([2], "stopped by SIGINT\n", 4)] * ranks
+
+
+def test_a_scripts_own_warnings_still_show(recwarn):
+    with as_a_guest():
+        warnings.warn_explicit("theirs", UserWarning, "optimizer.py", 1, module="megatron.core.optimizer")
+        warnings.warn_explicit("the script's", UserWarning, "my_loss.py", 1, module="torch_helpers")
+    assert [str(warning.message) for warning in recwarn] == ["the script's"]
+    assert logging.getLogger("megatron").level == logging.NOTSET
 
 
 def holding_a_lock():

@@ -1,5 +1,6 @@
 """What a person sees: a line a step above a progress bar, notes and warnings. Only rank 0 speaks."""
 
+import contextlib
 import logging
 import os
 import time
@@ -7,7 +8,7 @@ from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
 from statistics import fmean
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO, cast
 
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -47,12 +48,32 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+class _ForgivingStream:
+    """A terminal that has gone, a closed pipe or a narrow encoding loses some text, and does not end the run."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> None:
+        encoding = getattr(self.stream, "encoding", None) or "utf-8"
+        with contextlib.suppress(OSError, ValueError):
+            self.stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self.stream.flush()
+
+
 class Console(logging.Handler):
     """Until it is detached, it also shows what the product logs."""
 
     def __init__(self, stream: TextIO, copies_to_stderr: bool) -> None:
         super().__init__()
         is_quiet = int(os.environ.get("RANK", 0)) > 0
+        stream = cast(TextIO, _ForgivingStream(stream))
         self.rich = rich.console.Console(
             file=stream, quiet=is_quiet, soft_wrap=True, highlight=False, markup=False, emoji=False
         )

@@ -47,11 +47,16 @@ class Health:
                 if text and not self._has_warned(kind, task):
                     self._warn(step, kind, task, f"In {task}: {text}" if task else text)
 
+    def check_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        text = symptoms.not_finite(metrics)
+        if text and not self._has_warned("not_finite", ""):
+            self._warn(step, "not_finite", "", text)
+
     def _add(self, metrics: Mapping[str, Any]) -> None:
         for name, value in metrics.items():
             if not name.startswith(("train/", *ALWAYS_COMPARABLE)) or not isinstance(value, int | float):
                 continue
-            if math.isfinite(value) or (name == MISMATCH and value > 0):
+            if math.isfinite(value) or name == MISMATCH:
                 self.values[name].append(value)
 
     def _has_warned(self, kind: str, task: str) -> bool:
@@ -68,6 +73,7 @@ class Health:
         config = self.config
         history = History(values=self.values, prefix=f"train/set/{task}" if task else "train")
         if not task:
+            yield "not_finite", symptoms.not_finite(metrics)
             yield "host_memory", symptoms.growing_host_memory(history)
         if config.is_supervised:  # it has no rewards, and its entropy is meant to fall
             return

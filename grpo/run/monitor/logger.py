@@ -15,6 +15,7 @@ from grpo.rollout.statistics import episode_metrics, metrics_by_task
 from grpo.run.folder import RunFolder
 from grpo.run.json_lines import read_lines
 from grpo.run.monitor.allocation_sites import AllocationSites
+from grpo.run.monitor.best_effort import BestEffort
 from grpo.run.monitor.console import Console, ShownSample
 from grpo.run.monitor.health import Health
 from grpo.run.monitor.metrics import MetricsWriter, as_markdown
@@ -50,6 +51,7 @@ class RunLogger:
         self.timer = timer
         self.world = timer.world
         self.console = console
+        self.to_console = BestEffort("the console")
         self.writer = MetricsWriter(folder, state.step, config.settings) if self.world.rank == 0 else None
         self.health = Health(config, folder.warnings)
         if self.writer:
@@ -110,30 +112,38 @@ class RunLogger:
         samples = self.world.all_gather_lists([_as_shown(rollout) for rollout in own_rollouts if rollout.key in shown])
         if self.writer:
             self.writer.append(state.step, metrics, list(map(as_markdown, samples)))
-        self.console.show_step(state.step, metrics)
-        if self.show_every and not self.is_supervised and (state.step == 1 or state.step % self.show_every == 0):
-            times_shown = state.step // self.show_every
+        with self.to_console:
+            self.console.show_step(state.step, metrics)
+            self._show_sample_if_due(state.step, samples)
+            if self.writer:
+                self.health.check(state.step, metrics)
+
+    def _show_sample_if_due(self, step: int, samples: list[ShownSample]) -> None:
+        if self.show_every and not self.is_supervised and (step == 1 or step % self.show_every == 0):
+            times_shown = step // self.show_every
             sample = samples[times_shown % len(samples)]  # so that a mixture's sets take turns
             if sample.completion:  # a replayed record may have no text
                 self.console.show_sample(sample)
-        if self.writer:
-            self.health.check(state.step, metrics)
 
     def _stale_share(self, own_rollouts: list[Rollout], step: int) -> float:
         """Of the tokens that are trained on, those that older weights have sampled."""
         masks = [rollout.stale_mask(step) for rollout in own_rollouts if rollout.is_trained_on]
         stale, tokens = zip(*self.world.all_gather((sum(map(np.sum, masks)), sum(map(len, masks)))), strict=True)
-        return float(sum(stale) / sum(tokens))
+        return float(sum(stale) / max(sum(tokens), 1))
 
     def log_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         metrics = metrics | self.timer.take()
         if self.writer:
             self.writer.add_to_step(step, metrics)
-        self.console.show_step(step, metrics)
+        with self.to_console:
+            self.console.show_step(step, metrics)
+            if self.writer:
+                self.health.check_evaluation(step, metrics)
 
     def close(self) -> None:
         self.console.stop_bar()
-        self.allocation_sites.close()
+        with BestEffort(str(self.allocation_sites.file)):
+            self.allocation_sites.close()
         if self.writer:
             self.writer.close()
 

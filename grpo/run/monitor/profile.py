@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from grpo.run.monitor.best_effort import BestEffort
 from megatron_bridge.model import Model
 
 
@@ -28,8 +29,9 @@ def tracing(file: Path, model: Model, records_operators: bool) -> Iterator[None]
             stack.enter_context(_only_named_ranges())
         stack.enter_context(profiler)
         yield
-    file.parent.mkdir(exist_ok=True)
-    profiler.export_chrome_trace(str(file))
+    with BestEffort(str(file)):
+        file.parent.mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(file))
 
 
 @contextlib.contextmanager

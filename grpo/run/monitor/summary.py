@@ -1,6 +1,7 @@
 """The last lines of a run."""
 
 import logging
+import math
 import shlex
 
 from grpo.run.folder import RunFolder
@@ -20,7 +21,9 @@ def log_summary(
         log.info("  %-19s%s", label, text)
 
     def values_of(key: str, since: int = 0) -> list[float]:
-        return [line[key] for line in lines if line["step"] >= since and isinstance(line.get(key), int | float)]
+        """A null is a value that was not finite, and must not let an earlier one pass for the last."""
+        values = [line[key] for line in lines if line["step"] >= since and key in line]
+        return [value if isinstance(value, int | float) else math.nan for value in values]
 
     last_step = steps.stop - 1
     lines = read_lines(folder.metrics, last_step)
@@ -35,7 +38,8 @@ def log_summary(
     if values := values_of("train/teacher_kl"):
         show("teacher KL", f"{values[0]:.3f} -> {values[-1]:.3f}")
     if mismatches := values_of("train/token_mult_prob_error"):
-        show("log-prob mismatch", f"{max(mismatches):.5f} at most")
+        is_finite = all(map(math.isfinite, mismatches))
+        show("log-prob mismatch", f"{max(mismatches):.5f} at most" if is_finite else "not always finite")
     # Earlier starts may have had another layout.
     if peaks := [line.get("memory/device_peak_gib", 0) for line in lines if line["step"] in steps]:
         show("peak memory", f"{max(peaks):.1f} GiB a rank measured, {planned_peak / GIB:.1f} planned")

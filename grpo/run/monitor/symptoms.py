@@ -4,6 +4,7 @@ A function returns what is wrong, the likely cause and the flag to try; or None.
 """
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
@@ -20,11 +21,13 @@ LEAST_TOOL_CALLS = 0.05  # for an episode, on average
 LEAST_FAILING_STEPS = 3
 MEMORY_WARM_UP = 30  # steps in which caches and allocators still fill
 MEMORY_GROWTH = 0.01  # from one window to the next
+# The other symptoms are read from these, and would be blind to a NaN. A gradient's and a mismatch's have own warnings.
+MUST_BE_FINITE = ("train/loss", "train/entropy", "train/reward", "train/teacher_kl", "eval/reward", "eval/loss")
 
 
 @dataclass(frozen=True, kw_only=True)
 class History:
-    """The finite values of each metric, the oldest first."""
+    """The values of each metric, the oldest first. Only those of the mismatch may be NaN or infinite."""
 
     values: Mapping[str, Sequence[float]]
     prefix: str = "train"  # or that of one set of a mixture
@@ -36,6 +39,17 @@ class History:
         """Empty until there are so many."""
         values = self.all(name)
         return values[-steps:] if len(values) >= steps else ()
+
+
+def not_finite(metrics: Mapping[str, float]) -> str | None:
+    """This one looks only at the latest step or evaluation."""
+    names = [name for name in MUST_BE_FINITE if not math.isfinite(metrics.get(name, 0))]
+    if not names:
+        return None
+    return (
+        f"Not a finite number: {', '.join(names)}. For a reward, no episode could be scored: see the samples' errors. "
+        "Otherwise the weights or your own loss have overflowed: roll back with --resume-from, and lower --lr."
+    )
 
 
 def no_spread(history: History, is_last_step: bool = False) -> str | None:
@@ -107,6 +121,8 @@ def mismatch(history: History, limit: float) -> str | None:
         "the engine, or experts that are chosen differently: leave out --rollout-fp8 and --vllm-args, try "
         "--router-replay for a MoE model, and run grpo-check."
     )
+    if values and math.isnan(values[-1]):
+        return f"The trainer and the engine disagree: the log-prob mismatch is not a number. {advice}"
     if values and values[-1] > limit:
         problem = f"the log-prob mismatch is {values[-1]:.3f}, above --max-gap {limit}"
         return f"The trainer and the engine disagree: {problem}. {advice}"

@@ -68,7 +68,11 @@ def health_of(folder, **settings):
         ("train/entropy", [0.09] * 9 + [0.0001] * 5, "below 0.01 for 5 steps"),
         ("train/entropy", [0.08] * 9 + [0.9] + [0.08] * 12, None),
         ("train/reward", [-0.1] * 20 + [-0.16] * 20, None),
-        ("train/token_mult_prob_error", [float("nan"), float("inf")], "is inf"),
+        ("train/token_mult_prob_error", [1.0, float("inf")], "is inf"),
+        ("train/token_mult_prob_error", [1.0, float("nan"), float("nan")], "mismatch is not a number"),
+        ("train/entropy", [1.0, float("nan"), 1.0, float("nan")], "Step 2: Not a finite number: train/entropy."),
+        ("train/loss", [float("inf")], "Not a finite number: train/loss."),
+        ("train/reward", [float("nan")], "Not a finite number: train/reward."),
         ("train/entropy", [0.26, 0.25, 0.12, 0.08, 0.1, 0.06, 0.05, 0.02, 0.02, 0.03, 0.03, 0.02], None),  # with a tool
         ("train/entropy", DEMO_ENTROPY, None),
         ("train/zero_variance_groups", [0.5] + [1] * 10, "No group has any spread"),
@@ -143,6 +147,20 @@ def test_the_summary_compares_only_rewards_of_one_task(tmp_path, caplog, compara
     with caplog.at_level(logging.INFO, "grpo"):
         log_summary(folder, "finished", range(3, 5), 1.0, 0, comparable_since)
     assert f"  held-out reward    {shown}" in caplog.messages
+
+
+def test_a_value_that_is_not_finite_is_warned_of_and_is_not_hidden_in_the_summary(tmp_path, caplog):
+    health_of(tmp_path).check_evaluation(2, {"eval/reward": float("nan")})
+    folder = RunFolder(tmp_path)
+    lines = [{"step": 1, "eval/reward": 0.5, "train/token_mult_prob_error": 1.0}]
+    runs.write_records(folder.metrics, [*lines, dict.fromkeys(lines[0]) | {"step": 2}])
+    with caplog.at_level(logging.INFO, "grpo"):
+        log_summary(folder, "finished", range(1, 3), 1.0, 0, 0)
+    assert {
+        "  held-out reward    0.500 -> nan",
+        "  log-prob mismatch  not always finite",
+        "  warned             at step 2: Not a finite number: eval/reward.",
+    } <= set(caplog.messages)
 
 
 def train_in_broken_ways(talker, endless, folder):

@@ -1,0 +1,43 @@
+"""Running inside a user's script, which must find its process as it left it."""
+
+import contextlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+
+from grpo.run.monitor.console import Console
+from grpo.run.process import Process
+
+# Their warnings are about how we call them, which a script can't change. Their errors still show.
+LIBRARIES = ("megatron", "vllm", "torch", "transformer_engine", "triton", "fla", "mamba_ssm", "flashinfer", "modelopt")
+LIBRARY_LOGGERS = (*(name for name in LIBRARIES if name != "torch"), "torch.utils.cpp_extension")
+
+
+@contextlib.contextmanager
+def as_a_guest() -> Iterator[Process]:
+    """The ranks and vLLM tell each other things through environment variables, which must not outlive the call."""
+    environment = dict(os.environ)
+    console = Console(sys.stdout, copies_to_stderr=False)
+    try:
+        with _without_libraries_warnings():
+            yield Process(console)
+    finally:
+        console.detach()
+        os.environ.clear()
+        os.environ.update(environment)
+
+
+@contextlib.contextmanager
+def _without_libraries_warnings() -> Iterator[None]:
+    """A script that sets VLLM_LOGGING_LEVEL gets vLLM's messages at that level."""
+    with contextlib.ExitStack() as restoring:
+        restoring.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=rf"({'|'.join(LIBRARIES)})(\.|$)")
+        for logger in map(logging.getLogger, LIBRARY_LOGGERS):
+            if logger.name != "vllm" or "VLLM_LOGGING_LEVEL" not in os.environ:
+                restoring.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.ERROR)
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # vLLM sets its logger's level when it is imported
+        yield

@@ -1,0 +1,45 @@
+"""starts.jsonl: when each start of a run began, how long it has lasted, and which steps it took."""
+
+import json
+import time
+from datetime import datetime
+
+from grpo.run.folder import RunFolder
+from grpo.run.monitor.best_effort import BestEffort
+from megatron_bridge.atomic import partial_path
+
+
+class StartLog:
+    """Rank 0 rewrites this start's line after every step, so that a start that is killed still counts."""
+
+    def __init__(self, folder: RunFolder, began: float, first_step: int) -> None:
+        """`began` is by time.time, and `first_step` is the step that this start goes on after."""
+        self.folder = folder
+        self.began = began
+        self.first_step = first_step
+        self.last_step = first_step
+        self.best_effort = BestEffort(folder.starts.name)
+        self.earlier_lines = b""
+        with self.best_effort:
+            if folder.starts.exists():
+                self.earlier_lines = b"".join(line + b"\n" for line in folder.starts.read_bytes().splitlines())
+        self.write()
+
+    def record_step(self, step: int) -> None:
+        self.last_step = step
+        self.write()
+
+    def write(self) -> None:
+        """Replace the file atomically, without making the step wait for the disk."""
+        if self.folder.was_deleted():
+            return
+        line = {
+            "began": datetime.fromtimestamp(self.began).astimezone().isoformat(timespec="seconds"),
+            "seconds": round(time.time() - self.began, 3),
+            "first_step": self.first_step,
+            "last_step": self.last_step,
+        }
+        with self.best_effort:
+            partial = partial_path(self.folder.starts)
+            partial.write_bytes(self.earlier_lines + json.dumps(line).encode() + b"\n")
+            partial.replace(self.folder.starts)
