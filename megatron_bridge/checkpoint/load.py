@@ -1,5 +1,6 @@
 """Reading any rectangles out of a checkpoint, whichever ones were written. Ranks don't talk to each other."""
 
+import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
@@ -10,7 +11,9 @@ from torch.distributed.checkpoint import FileSystemReader, LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from megatron_bridge.checkpoint.metadata_file import read_metadata
 from megatron_bridge.errors import UserError
+from megatron_bridge.long_wait import note_progress
 from megatron_bridge.spec.table import Box
 from megatron_bridge.weights.views import WeightViews
 
@@ -19,7 +22,7 @@ class CheckpointReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.files = FileSystemReader(folder)
-        metadata = self.files.read_metadata()
+        metadata = read_metadata(folder)
         self.files.set_up_storage_reader(metadata, True)
         self.tensors = cast(dict[str, TensorStorageMetadata], metadata.state_dict_metadata)
         self.views: dict[tuple[str, tuple[int, ...]], Tensor] = {}
@@ -44,7 +47,13 @@ class CheckpointReader:
         items = []
         for key, chunks in wanted.items():
             items += create_read_items_for_chunk_list(key, self.tensors[key], chunks)
-        self.files.read_data(LoadPlan(items), cast(LoadPlanner, self)).wait()
+        try:
+            self.files.read_data(LoadPlan(items), cast(LoadPlanner, self)).wait()
+        except pickle.UnpicklingError as error:  # DCP calls torch.load with weights_only
+            raise UserError(
+                f"{self.folder} is refused: a shard holds other things than tensors. "
+                "Get the checkpoint again from a source you trust."
+            ) from error
         self.views.clear()
 
     def whole(self, kind: str, name: str) -> Tensor:
@@ -60,4 +69,5 @@ class CheckpointReader:
         return view[Box("", tuple(item.dest_offsets), tuple(item.lengths)).slices]
 
     def commit_tensor(self, item: ReadItem, tensor: Tensor) -> None:
-        """Nothing to do: it was read in place."""
+        """The tensor was read in place, so there is nothing to copy."""
+        note_progress()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_bridge.errors import UserError
+from megatron_bridge.long_wait import note_progress
 
 FORMAT = 5  # tests/formats/README.md says what each has added
 MANIFEST = "manifest.json"
@@ -36,6 +37,8 @@ class Manifest:
                 )
             if body.pop("crc32") != _checksum_of(body):
                 raise ValueError("its checksum is wrong")
+            if not all(map(is_plain_name, body["files"])):
+                raise ValueError("it lists a file outside the checkpoint")
             return Manifest({name: tuple(entry) for name, entry in body["files"].items()}, body["info"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpointError(f"{folder / MANIFEST} can't be read ({error})") from error
@@ -56,6 +59,11 @@ class Manifest:
         return None
 
 
+def is_plain_name(name: str) -> bool:
+    """Return whether the name is that of a file in a folder, and not a path that leads elsewhere."""
+    return name == Path(name).name and name not in ("", "..")
+
+
 def _checksum_of(body: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(body, sort_keys=True).encode())
 
@@ -65,4 +73,5 @@ def size_and_checksum(file: Path) -> tuple[int, int]:
     with file.open("rb") as stream:
         while block := stream.read(1 << 22):
             crc = zlib.crc32(block, crc)
+            note_progress()
         return stream.tell(), crc
