@@ -36,7 +36,7 @@ class MeetingPoint:
     def __init__(self, world: World) -> None:
         self.world = world
         prefix = world.broadcast(uuid.uuid4().hex)
-        self.store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        self.store: Any = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
 
     def meet(self, name: str, value: Any, seconds: float) -> list[Any] | None:
         """Return every rank's value, or None if some have not come in time. Each `name` serves for one meeting."""

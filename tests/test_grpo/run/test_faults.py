@@ -253,6 +253,24 @@ def test_weights_between_two_steps_are_never_saved(baseline, tmp_path, place, ca
     assert "the real cause" in result.output and len(runs.metrics(tmp_path)) == 1 and runs.saved_steps(tmp_path) == []
 
 
+@pytest.mark.parametrize(
+    ("rank", "place", "call", "step"),
+    [
+        (0, "grpo.run.monitor.metrics:MetricsWriter.append", 2, 2),
+        (1, "grpo.run.rollout_store:RolloutStore.write_in_background", 1, 1),
+    ],
+    ids=["a_checkpoint", "rollouts"],
+)
+def test_a_write_that_only_the_other_rank_has_begun_holds_up_no_save(baseline, tmp_path, rank, place, call, step):
+    source = baseline.settings["model"]
+    settings = dict(model=source, rollouts=baseline.folder, output=tmp_path, save_every=2)
+    launch = runs.start_training(2, before=functools.partial(fail_on_one_rank, rank, place, call), **settings)
+    result = launch.finish(120, grace=120)
+    assert result.codes == [1, 1] and f"error: Rank {rank} failed" in result.output, result.output
+    assert f"Resuming after step {step}" in runs.train(**settings)
+    assert runs.update_error(tmp_path, baseline.folder, source) < 1e-3
+
+
 def work_slowly():
     """On a rank: in each of three phases, one rank takes a second for each piece of work, and the other waits."""
     from grpo.loop import TrainingLoop
