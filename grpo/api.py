@@ -1,9 +1,6 @@
-"""The Python interface. It leaves the process's signals, descriptors and exit code alone."""
+"""The Python interface. It leaves the process's signals, descriptors and exit code as it found them."""
 
-import contextlib
 import os
-import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +10,8 @@ from grpo.config.schema import SECTION_OF, Settings
 from grpo.evaluation.launch import EVALUATION_KEYS, prepare_evaluation
 from grpo.launch import GENERATION_KEYS, generation_settings, prepare_generation, prepare_training, with_default_model
 from grpo.machine import Machine
+from grpo.run.guest import as_a_guest
 from grpo.run.json_lines import read_lines
-from grpo.run.monitor.console import Console
-from grpo.run.process import Process
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +30,7 @@ def train(**keywords: Any) -> TrainResult:
     Under torchrun, every rank makes the same call. A mistake raises `UserError`.
     """
     values, objects = values_and_objects(keywords, SECTION_OF.keys())
-    with _as_a_guest() as process:
+    with as_a_guest() as process:
         machine = Machine.here()
         launch = prepare_training(Settings.of(with_default_model(values, machine)), machine, objects)
 
@@ -53,7 +49,7 @@ def generate(
     """
     values, objects = values_and_objects(keywords, GENERATION_KEYS)
     file = Path(output) if output else None
-    with _as_a_guest() as process:
+    with as_a_guest() as process:
         launch = prepare_generation(generation_settings(values), Machine.here(), objects, rows, file)
 
         from grpo.generation import run_generation
@@ -74,23 +70,9 @@ def evaluate(
     values, objects = values_and_objects(keywords, EVALUATION_KEYS)
     names = [os.fspath(model) for model in models]
     steps = [str(each) for each in (step if isinstance(step, list) else [step]) if each is not None]
-    with _as_a_guest():
+    with as_a_guest():
         launch = prepare_evaluation(names, steps, values, Machine.here(), objects, Path(output) if output else None)
 
         from grpo.evaluation.evaluate import run_evaluation
 
         return run_evaluation(launch)
-
-
-@contextlib.contextmanager
-def _as_a_guest() -> Iterator[Process]:
-    """The ranks and vLLM tell each other things through environment variables, which must not outlive the call."""
-    environment = dict(os.environ)
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    console = Console(sys.stdout, copies_to_stderr=False)
-    try:
-        yield Process(console)
-    finally:
-        console.detach()
-        os.environ.clear()
-        os.environ.update(environment)

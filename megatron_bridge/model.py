@@ -16,6 +16,7 @@ from megatron_bridge.cpu.adapt import adapt
 from megatron_bridge.float32 import forbid_tf32
 from megatron_bridge.host_arrays import to_device
 from megatron_bridge.logprobs import check_targets, head_scores
+from megatron_bridge.long_wait import note_progress
 from megatron_bridge.lora.adapters import Adapters
 from megatron_bridge.lora.factors import is_adapter
 from megatron_bridge.lora.merge import merged
@@ -154,6 +155,7 @@ class Model:
 
         def forward(micro_batches: Iterator[MicroBatch], stage: torch.nn.Module) -> tuple[Tensor, Any]:
             micro_batch = next(micro_batches)
+            note_progress()
 
             def head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
                 weight = output_layer.weight if output_weight is None else output_weight

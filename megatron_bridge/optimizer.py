@@ -36,6 +36,7 @@ class Optimizer:
         self.model = model
         self.ddp = ddp
         self.options = options
+        self.is_mid_update = False  # it stays True after an error that may have left the state half updated
         with contextlib.ExitStack() as stack:
             if model.world.device.type == "cpu":
                 stack.enter_context(cuda_type_names([parameter for _, parameter in model.parameters]))
@@ -139,9 +140,11 @@ class Optimizer:
                 torch._foreach_mul_(gradients, self.options.max_grad_norm / (norm + 1e-6))
             for group in self._groups():
                 group["lr"] = lr
+            self.is_mid_update = True
             self.chain.step_with_ready_grads()
             self.model.quantizer.round_parameters()
             self.updates += 1
+            self.is_mid_update = False
         self.chain.zero_grad()
         return norm
 

@@ -5,7 +5,7 @@ import logging
 from typing import Any, NoReturn
 
 from grpo.cli.frame import run_command
-from grpo.cli.owned_process import OwnedProcess
+from grpo.cli.owned_process import OwnedProcess, hiding_wandb
 from grpo.cli.parser import Parser
 from grpo.cli.plan_command import add_plan_flags, answer_plan, check_plan_flags
 from grpo.config.schema import Settings
@@ -47,7 +47,8 @@ def _train(flags: dict[str, Any], process: OwnedProcess) -> None:
         return
     launch = prepare_training(settings, machine, PythonObjects())
 
-    from grpo.job import run_training  # only now, since it takes seconds to import megatron
+    with hiding_wandb():
+        from grpo.job import run_training  # only now, since it takes seconds to import megatron
 
     run_training(launch, process)
 

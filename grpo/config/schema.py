@@ -352,7 +352,7 @@ class RunSettings(Section):
     time_limit: str | None = None
     """Save and stop after this long: 90s, 30m, 4h or 3:55:00."""
     stall_timeout: PositiveFloat = 3600
-    """Seconds that one phase may take before the watchdog ends the job."""
+    """Seconds without progress on any rank, after which the watchdog ends the job."""
     max_gap: PositiveFloat = 1.05
     """Warn when the log-prob mismatch, train/token_mult_prob_error, is above this."""
     max_skipped_updates: PositiveInt = 3

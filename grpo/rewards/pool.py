@@ -17,6 +17,7 @@ from grpo.rewards.limits import MOST_NAMES, safe_name
 from grpo.rewards.serve import CallFailure, CallResult
 from grpo.rewards.worker import RewardCall, RewardWorker
 from grpo.types import LARGEST_REWARD
+from megatron_bridge.long_wait import note_progress
 
 OWN_REWARD = "episode"  # the name in metrics of what an agent or an environment gives
 
@@ -136,6 +137,7 @@ class RewardPool:
             future = Future()
             self.queues[spec].put(RewardCall(spec, request, future))
         result = await asyncio.wrap_future(future)
+        note_progress()
         if isinstance(result, CallFailure) and result.needs_environments and spec in self.environment_rewards:
             self.run_beside_environments.add(spec)
             return await self._call(spec, request)

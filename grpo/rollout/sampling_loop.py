@@ -8,6 +8,7 @@ from grpo.rollout.exchange import Delivery, Exchange
 from grpo.rollout.rank_share import RankShare
 from grpo.rollout.scheduling.ledger import Ledger
 from grpo.types import StoppedError
+from megatron_bridge.long_wait import note_progress
 
 IDLE_SECONDS = 0.005  # that an idle rank waits at a time; a peer's next turn needs this rank too
 IDLE_SECONDS_BETWEEN_REPORTS = 0.02
@@ -42,7 +43,9 @@ class SamplingLoop:
             is_idle = not turns.step()
             if is_idle and turns.engine.on_all_peers(self._has_ended):  # peers step together, until the last knows
                 break
-            self.engine_steps += not is_idle
+            if not is_idle:
+                self.engine_steps += 1
+                note_progress()
             turns.listen()
             if self._is_report_due(is_idle):
                 self._report(is_idle)
@@ -82,6 +85,8 @@ class SamplingLoop:
         rank = share.world.rank
         for letter in delivery.letters:
             share.receive(letter)
+        if any(report.played for report in delivery.reports):
+            note_progress()
         orders = self.ledger.read(delivery.reports)
         share.forget(orders.aborted)
         for key in orders.starts.get(rank, []):

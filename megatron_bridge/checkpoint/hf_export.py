@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_bridge.checkpoint.export_folder import finish_export, start_export, write_card
+from megatron_bridge.long_wait import note_progress
 from megatron_bridge.lora.factors import Lora, factors_of
 from megatron_bridge.lora.merge import merged, write_adapter
 from megatron_bridge.options import ModelOptions
@@ -79,6 +80,7 @@ def write_tensors(folder: Path, tensors: NamedTensors, file_bytes: int = FILE_BY
         held.clear()
 
     for name, tensor in tensors:
+        note_progress()
         if held and held_bytes + tensor.nbytes > file_bytes:
             flush()
             held_bytes = 0

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_bridge.long_wait import note_progress
 from megatron_bridge.parallel.world import World
 from megatron_bridge.spec.kernels import TRANSPORT_BUCKET_BYTES
 from megatron_bridge.spec.table import Box, Shape
@@ -181,6 +182,7 @@ class Transport:
             for transfer in transfers:
                 transfer.wait()
             self._meet_siblings()  # this bucket is complete, and no one still reads the other half
+            note_progress()
             transfers = self._start_filling(number + 1)
             for item, via in bucket.read:
                 name = item.box.tensor

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from megatron_bridge.long_wait import showing_progress
+from megatron_bridge.long_wait import note_progress, showing_progress
 from megatron_bridge.source import Source
 from megatron_bridge.spec.sharding import Shard
 from megatron_bridge.spec.table import Box
@@ -74,6 +74,7 @@ def load_views(source: Source, views: WeightViews) -> None:
                     read = functools.partial(_read_stored_box, source, files, views[box].dtype)
                     views[box].copy_(read_box(source.architecture, box, read))
                     loaded_bytes += views[box].nbytes
+                    note_progress()
 
 
 def _files_of(tensor: StoredTensor) -> list[Path]:

@@ -4,7 +4,7 @@ import importlib
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from grpo.config.secrets import without_secrets
 from grpo.rollout.vllm import patches
 from grpo.rollout.vllm.arguments import config_overrides, engine_arguments
+from grpo.rollout.vllm.cpu.quiet_binding import binding_memory_quietly
 from grpo.rollout.vllm.engine_options import EngineOptions, expands_latents
 from megatron_bridge import patch
 from megatron_bridge.errors import UserError
@@ -55,7 +56,8 @@ def start_vllm(source: Source, options: EngineOptions, cuda: bool) -> Any:
     with _restoring_variables(restored), source.as_folder() as folder:
         os.environ["VLLM_MLA_DISABLE"] = str(int(expands_latents(source.architecture, options.dtype, cuda)))
         arguments = engine_arguments(source.architecture, options, cuda)
-        llm = LLM(str(folder), hf_overrides=config_overrides(source, cuda), **arguments)
+        with nullcontext() if cuda else binding_memory_quietly():
+            llm = LLM(str(folder), hf_overrides=config_overrides(source, cuda), **arguments)
     # Once collected, vLLM would destroy the default process group, and unmap memory that is already asleep.
     llm.llm_engine.engine_core._finalizer.detach()
     return llm
