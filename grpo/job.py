@@ -243,7 +243,7 @@ def _build_loop(
         generator = ReplayGenerator(launch.rollouts_from, world, state.positions, state.sampling)
 
     store = closing.enter_context(contextlib.closing(RolloutStore(folder, config.run.keep_rollouts, world)))
-    info: dict[str, Any] = {"identity": launch.identity, "settings": config.settings.flat(), "digests": digests}
+    info: dict[str, Any] = {"identity": launch.identity, "settings": config.settings.recorded(), "digests": digests}
     info["began"] = began.isoformat()
     if mixture:
         info["held_out"] = mixture.split.held_out.tolist()
@@ -262,7 +262,7 @@ def _build_loop(
     timer.take()  # none of this belongs to the first step's metrics
 
     if world.rank == 0:
-        go_on_after(state.step, folder, config.settings.flat(), changes, mixture.split if mixture else None)
+        go_on_after(state.step, folder, config.settings.recorded(), changes, mixture.split if mixture else None)
     planned = {phase: sum(parts.values()) for phase, parts in launch.plan.phases.items()}
     logger = closing.enter_context(
         contextlib.closing(RunLogger(config, folder, state, timer, process.console, planned, trainer.model))

@@ -101,7 +101,7 @@ class TrainingLoop:
             return
         step = self.progress.state.step
         with self.timer("eval"):
-            rollouts, metrics = self.generator.evaluate(step)
+            rollouts, metrics = self.generator.evaluate(step, self.progress.state.lowest_eval_reward)
             self.store.write_evaluation(step, rollouts)
-        self.progress.record_evaluation(-metrics["eval/loss"] if self.config.is_supervised else metrics["eval/reward"])
+        self.progress.record_evaluation(metrics)
         self.logger.log_evaluation(step, metrics)

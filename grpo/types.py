@@ -275,7 +275,8 @@ class TrainState:
     skipped: int = 0  # updates whose gradient was not finite
     skipped_in_a_row: int = 0
     eval_reward: float | None = None  # if this step was evaluated; with --sft, minus the held-out loss
-    lowest_eval_reward: float = 0.0  # of any episode in those evaluations, or 0; a failed one counts as this
+    eval_failed_share: float = 0.0  # of that evaluation's episodes. Each counted as `lowest_eval_reward`
+    lowest_eval_reward: float = 0.0  # of any held-out episode since `comparable_since`, and at most 0
     comparable_since: int = 0  # the first step since which the rewards and the evaluation have been as they are now
     sampling: SamplingState = SamplingState()
 

@@ -37,8 +37,11 @@ class RolloutGenerator(Protocol):
     def generate(self, step: int) -> list[Rollout]:
         """This rank's share of the step's rollouts, scored."""
 
-    def evaluate(self, step: int) -> tuple[list[Rollout], dict[str, float]]:
-        """This rank's share of the rollouts on the held-out prompts, and the metrics of them all."""
+    def evaluate(self, step: int, lowest_reward: float) -> tuple[list[Rollout], dict[str, float]]:
+        """This rank's share of the rollouts on the held-out prompts, and the metrics of them all.
+
+        `lowest_reward` is the lowest that earlier evaluations have seen.
+        """
 
 
 class ReplayGenerator:
@@ -54,7 +57,7 @@ class ReplayGenerator:
     def generate(self, step: int) -> list[Rollout]:
         return self.replay.read_share(step, self.world)
 
-    def evaluate(self, step: int) -> tuple[list[Rollout], dict[str, float]]:
+    def evaluate(self, step: int, lowest_reward: float) -> tuple[list[Rollout], dict[str, float]]:
         raise RuntimeError("A replay has no engine to evaluate with.")
 
 
@@ -123,10 +126,10 @@ class SamplingGenerator:
             return state.begun_anew()
         return replace(state, rollouts=carried_rollouts(self.share))
 
-    def evaluate(self, step: int) -> tuple[list[Rollout], dict[str, float]]:
+    def evaluate(self, step: int, lowest_reward: float) -> tuple[list[Rollout], dict[str, float]]:
         if self.sampler.cluster.most_open_episodes:  # paused episodes may hold every place
             self.share.restart_unfinished_groups()
         rollouts = self.sampler.sample(self.held_out, self.held_out_players, step=0, evaluated_step=step)
 
         episodes = all_gather_episodes(rollouts, self.world)
-        return rollouts, evaluation_metrics(episodes, self.config.evaluation.group_size, 0.0)
+        return rollouts, evaluation_metrics(episodes, self.config.evaluation.group_size, lowest_reward)

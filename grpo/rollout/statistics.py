@@ -53,7 +53,7 @@ def evaluation_metrics(episodes: list[Episode], group_size: int, lowest_reward: 
         if source := episode.pieces[0].data_source:
             subsets[f"eval/source/{source}"].append(episode)
     failure_reward = reward_of_a_failure(episodes, lowest_reward)
-    metrics = {}
+    metrics = {"eval/failed_share": fmean(map(has_failed, episodes)), "eval/failure_reward": failure_reward}
     for prefix, subset in subsets.items():
         metrics |= episode_metrics(subset, prefix)
         scores = held_out_scores(subset, group_size, failure_reward)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config.parts import RunConfig
+from grpo.run.choosing import best_steps
 from grpo.run.folder import RunFolder
 from grpo.run.resume import FoundCheckpoint
 from grpo.run.rollout_store import RolloutStore
@@ -92,7 +93,7 @@ class CheckpointManager:
 
     def _prune(self) -> None:
         saved = self.folder.saved()
-        kept = {*list(saved)[-self.config.keep_last :], *self.folder.best_steps()}
+        kept = {*list(saved)[-self.config.keep_last :], *best_steps(self.folder)}
         for step, path in saved.items():
             is_milestone = self.config.keep_every and step % self.config.keep_every == 0
             if step not in kept and not is_milestone:

@@ -1,9 +1,15 @@
 """Choosing one of a run's checkpoints, and opening the model that it was trained from."""
 
+import contextlib
+import math
+from collections import defaultdict
 from pathlib import Path
 
 from grpo.run.folder import RunFolder
-from megatron_bridge.checkpoint.manifest import Manifest
+from grpo.run.json_lines import read_lines
+from grpo.run.stored_state import state_of
+from grpo.types import TrainState
+from megatron_bridge.checkpoint.manifest import DamagedCheckpointError, Manifest
 from megatron_bridge.errors import UserError
 from megatron_bridge.source import Source
 
@@ -17,13 +23,44 @@ def choose_checkpoint(folder: RunFolder, step: str | None) -> Path:
         return saved[max(saved)]
     advice = f"Give --step one of: {', '.join(map(str, saved))}."
     if step == "best":
-        best = folder.best_steps()
+        best = best_steps(folder)
         if not best:
             raise UserError(f"No checkpoint of {folder.path} was evaluated. {advice}")
         return saved[best[-1]]
     if not step.isdecimal() or len(step) > 18 or int(step) not in saved:
         raise UserError(f"There is no checkpoint of step {step} in {folder.path}. {advice}")
     return saved[int(step)]
+
+
+def best_steps(folder: RunFolder) -> list[int]:
+    """Returns the checkpoint with the highest held-out reward, for each stretch in which the reward meant one thing.
+
+    The latest stretch's is last. Of two equal checkpoints, the later counts.
+    """
+    stretches: dict[int, list[TrainState]] = defaultdict(list)
+    for path in folder.saved().values():
+        with contextlib.suppress(DamagedCheckpointError):
+            progress = Manifest.read(path).info["progress"]
+            state = state_of(progress)
+            if state.eval_reward is not None and math.isfinite(state.eval_reward):
+                is_inflated = "eval_failed_share" not in progress and _had_failures(folder, state.step)
+                stretches[-1 if is_inflated else state.comparable_since].append(state)
+    return [_best_of(states) for _, states in sorted(stretches.items())]
+
+
+def _had_failures(folder: RunFolder, step: int) -> bool:
+    """Before format 6, an evaluation left its failed episodes out of its reward."""
+    return any(line.get("eval/reward_failures") for line in read_lines(folder.metrics, step) if line["step"] == step)
+
+
+def _best_of(states: list[TrainState]) -> int:
+    """A later evaluation may have seen a lower reward, so the failures of all are counted as the lowest of all."""
+    lowest = min(state.lowest_eval_reward for state in states)
+
+    def reward_of(state: TrainState) -> float:
+        return (state.eval_reward or 0.0) - state.eval_failed_share * (state.lowest_eval_reward - lowest)
+
+    return max(states, key=lambda state: (reward_of(state), state.step)).step
 
 
 def open_source_of(checkpoint: Path, model: str | None) -> Source:

@@ -6,7 +6,6 @@ import fcntl
 import itertools
 import json
 import logging
-import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -19,7 +18,6 @@ from grpo.rollout.replay import by_step
 from grpo.run.json_lines import read_lines
 from megatron_bridge.atomic import replace_text
 from megatron_bridge.checkpoint.export_folder import step_of_export
-from megatron_bridge.checkpoint.manifest import DamagedCheckpointError, Manifest
 from megatron_bridge.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -83,19 +81,6 @@ class RunFolder:
 
     def saved(self) -> dict[int, Path]:
         return by_step(path for path in self.checkpoints.glob("step_*") if path.is_dir())
-
-    def best_steps(self) -> list[int]:
-        """The checkpoint with the highest held-out reward, for each stretch in which the reward meant one thing.
-
-        The latest stretch's is last. Of two equal checkpoints, the later counts.
-        """
-        evaluated = []
-        for step, path in self.saved().items():
-            with contextlib.suppress(DamagedCheckpointError):
-                progress = Manifest.read(path).info["progress"]
-                if progress["eval_reward"] is not None and math.isfinite(progress["eval_reward"]):
-                    evaluated.append((progress.get("comparable_since", 0), progress["eval_reward"], step))
-        return list({since: step for since, _, step in sorted(evaluated)}.values())
 
     def has_finished(self) -> bool:
         return self.status.is_file() and self.status.read_bytes().strip() == b"finished"

@@ -69,13 +69,22 @@ class RunProgress:
             sampling=generator.sampling_state,
             skipped=self.state.skipped + skipped,
             skipped_in_a_row=skipped_in_a_row,
+            lowest_eval_reward=self.state.lowest_eval_reward,
             comparable_since=self.state.comparable_since,
         )
         if self.start_log:
             self.start_log.record_step(step)
 
-    def record_evaluation(self, reward: float) -> None:
-        self.state = replace(self.state, eval_reward=reward)
+    def record_evaluation(self, metrics: dict[str, float]) -> None:
+        if "eval/loss" in metrics:  # with --sft
+            self.state = replace(self.state, eval_reward=-metrics["eval/loss"])
+            return
+        self.state = replace(
+            self.state,
+            eval_reward=metrics["eval/reward"],
+            eval_failed_share=metrics["eval/failed_share"],
+            lowest_eval_reward=metrics["eval/failure_reward"],
+        )
 
     def _is_due(self, step: int, every: int) -> bool:
         return every > 0 and (step % every == 0 or step == self.config.steps)

@@ -66,7 +66,7 @@ class DemonstrationGenerator:
             rollouts.append(rollout)
         return rollouts
 
-    def evaluate(self, step: int) -> tuple[list[Rollout], dict[str, float]]:
+    def evaluate(self, step: int, lowest_reward: float) -> tuple[list[Rollout], dict[str, float]]:
         """The mean cross-entropy of the held-out replies. Nothing is sampled, so there are no rollouts."""
         sums = {name: self._loss_and_tokens(prompts) for name, prompts in self.held_out.items()}
         losses, tokens = zip(*sums.values(), strict=True)

@@ -43,7 +43,7 @@ class WandbRun:
             raise UserError(
                 f"Weights & Biases can't start ({error}). Run `wandb login`, or set WANDB_MODE=offline."
             ) from error
-        self.run.config.update(settings.flat(), allow_val_change=True)
+        self.run.config.update(settings.recorded(), allow_val_change=True)
         self.run.define_metric("*", step_metric="step")
         self.last_sent = self._find_last_sent()
 
