@@ -4,13 +4,14 @@ import csv
 import itertools
 import logging
 import re
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from grpo.data.rows import ANSWER_COLUMNS, ColumnChoice, Records, UnreadableRow
-from grpo.data.text_files import MAX_ROW, format_of, lines_of
-from megatron_bridge.errors import UserError
+from grpo.data.text_files import MAX_ROW, TOO_LARGE, LongLine, format_of, lines_of, unpaired_quote
+from megatron_bridge.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
 
@@ -32,30 +33,41 @@ class _Header(NamedTuple):
 
 def table_records(file: Path, stream: TextIO, columns: ColumnChoice) -> Records:
     csv.field_size_limit(MAX_ROW)
-    lines = lines_of(file, stream)
+    lines = lines_of(stream)
     top = list(itertools.islice(lines, HEADER_WITHIN))
     header = _find_header(file, top, columns)
     lines_of_row: list[str] = []
+    size_of_row = 0
 
     def remembered() -> Iterator[str]:
+        nonlocal size_of_row
         for line in itertools.chain(top[header.line + 1 :], lines):
+            size_of_row += MAX_ROW if isinstance(line, LongLine) else len(line)
+            if size_of_row >= MAX_ROW:
+                yield unpaired_quote(line)
+                continue
             lines_of_row.append(line)
             yield line
 
     reader = csv.reader(remembered(), delimiter=header.delimiter, skipinitialspace=True, strict=True)
     has_warned = False
     while True:
-        place = f"line {header.line + 2 + reader.line_num}"
+        lines_before = reader.line_num
+        place = f"line {header.line + 2 + lines_before}"
         lines_of_row.clear()
+        size_of_row = 0
         try:
             cells = [cell.strip() for cell in next(reader)]
         except StopIteration:
             return
         except csv.Error as error:
             problem = f"the row can't be read ({error}). {QUOTING_ADVICE}"
-            if len(lines_of_row) > 1:  # it has swallowed others, which could not be counted as skipped
+            if reader.line_num > lines_before + 1:  # it has swallowed others, which could not be counted as skipped
                 raise UserError(f"{file}, {place}: {problem}.") from error
             yield place, UnreadableRow(problem)
+            continue
+        if size_of_row >= MAX_ROW:
+            yield place, UnreadableRow(TOO_LARGE)
             continue
         if _looks_like_several_rows(lines_of_row, header):
             problem = f"{file}, {place}: quotes join {len(lines_of_row)} lines that each look like a row"
@@ -97,13 +109,11 @@ def _find_header(file: Path, top: list[str], columns: ColumnChoice) -> _Header:
     """The first line that names a prompt column. It also shows the delimiter."""
     found = []
     for (number, line), delimiter in itertools.product(enumerate(top), DELIMITERS):
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        cells = _cells_of(line, delimiter)
         if columns.is_header(cells):
-            found.append(_Header(number, delimiter, [cell.strip() for cell in cells]))
+            found.append(_Header(number, delimiter, cells))
     if not found:
-        raise UserError(
-            f"{file} has no header with a prompt column. Add a header, or name the column with --prompt-column."
-        )
+        raise _no_prompt_column(file, top, columns)
     found.sort(key=lambda header: (header.line, -len(header.names)))
     header = found[0] if found[0].is_wide else _header_under_a_title(file, top, found, columns)
     if len(header.names) == 1:
@@ -113,6 +123,32 @@ def _find_header(file: Path, top: list[str], columns: ColumnChoice) -> _Header:
         if lower_case.count(name.lower()) > 1:
             raise UserError(f"{file}, line {header.line + 1}: the column '{name}' is there twice. Rename one.")
     return header
+
+
+def _cells_of(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+
+
+def _no_prompt_column(file: Path, top: list[str], columns: ColumnChoice) -> UserError:
+    """The likely header is the first line that fills as many cells as most lines have."""
+    candidates = []
+    for delimiter in DELIMITERS:
+        lines = [_Header(number, delimiter, _cells_of(line, delimiter)) for number, line in enumerate(top)]
+        if lines := [line for line in lines if any(line.names)]:
+            width = max(statistics.multimode(len(line.names) for line in lines))
+            of_that_width = [line for line in lines if len(line.names) == width]
+            candidates.append(next((line for line in of_that_width if line.is_wide), of_that_width[0]))
+    if not candidates:
+        return UserError(f"{file} has no rows. Add some, or give other data.")
+    header = max(candidates, key=lambda line: len(line.names))
+    if columns.prompt:
+        advice = f"--prompt-column names '{columns.prompt}'.{did_you_mean(columns.prompt, header.names)}"
+    else:
+        advice = "none is known as the prompt. Name it with --prompt-column, or join columns with --prompt-template."
+    return UserError(
+        f"{file} has the columns {', '.join(filter(None, header.names)):.300}, and {advice} "
+        f"If line {header.line + 1} is a row of data, put the columns' names above it."
+    )
 
 
 def _header_under_a_title(file: Path, top: list[str], found: list[_Header], columns: ColumnChoice) -> _Header:

@@ -12,7 +12,7 @@ from grpo.data.arrow_records import arrow_records
 from grpo.data.delimited import table_records
 from grpo.data.messages import DEEPEST_NESTING
 from grpo.data.rows import ColumnChoice, Records, UnreadableRow
-from grpo.data.text_files import COMPRESSIONS, format_of, lines_of, open_text
+from grpo.data.text_files import COMPRESSIONS, TOO_LARGE, LongLine, format_of, lines_of, open_text
 from megatron_bridge.errors import UserError
 
 
@@ -28,9 +28,11 @@ def _not_json(error: Exception) -> str:
     return "it has an integer of over 4,000 digits, which must be text"
 
 
-def _json_lines(file: Path, stream: TextIO, _: ColumnChoice) -> Records:
-    for number, line in enumerate(lines_of(file, stream), 1):
-        if text := line.strip("\ufeff\x1a \t\n"):  # joined files have a byte order mark in the middle
+def _json_lines(_file: Path, stream: TextIO, _columns: ColumnChoice) -> Records:
+    for number, line in enumerate(lines_of(stream), 1):
+        if isinstance(line, LongLine):
+            yield f"line {number}", UnreadableRow(TOO_LARGE)
+        elif text := line.strip("\ufeff\x1a \t\n"):  # joined files have a byte order mark in the middle
             try:
                 record = json.loads(text)
             except (ValueError, RecursionError) as error:

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-import re
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from grpo.config.schema import DataSettings
 from grpo.data.arrow_records import padded_fields
 from grpo.data.demonstrations import prompt_and_demonstration, tools_of_functions
+from grpo.data.media import refuse_media
 from grpo.data.messages import (
     Messages,
     ToolSchemas,
@@ -26,10 +27,6 @@ from megatron_bridge.errors import did_you_mean
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "input", "instruction", "query")
 ANSWER_COLUMNS = ("answer", "ground_truth", "expected_answer", "final_answer", "solution", "output", "target")
 DIALOGUE_COLUMNS = ("messages", "conversation", "conversations")  # whose last reply is a worked solution
-MEDIA_COLUMNS = frozenset(("image", "images", "video", "videos", "audio", "audios"))
-_MEDIA_FILE = re.compile(
-    r"\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|webm|mov|avi|wav|flac|ogg)\b|\A(https?|data):|\A[\w+/=]{200}", re.I
-)
 
 Records = Iterator[tuple[str, Any]]  # "line 3" or "row 3", and the record
 
@@ -47,6 +44,8 @@ class Row(NamedTuple):
     key: int = 0  # a hash of what it asks, which no template, case or spacing changes
     place: str = ""  # its file and line
     demonstration: Messages | None = None  # with --sft: what follows the prompt, from the assistant's first message on
+    digest: int = 0  # a hash of all that the model or a reward would see of it, whatever the template
+    key_without_input: int = 0  # up to format 5, the key of an Alpaca row was that of its instruction alone
 
 
 @dataclass(frozen=True)
@@ -68,8 +67,14 @@ class ColumnChoice:
     def placeholders(self) -> tuple[str, ...]:
         return self.template.names if self.template else ()
 
+    @property
+    def possible_placeholders(self) -> tuple[str, ...]:
+        return self.template.possible_names if self.template else ()
+
     def is_header(self, cells: Iterable[str]) -> bool:
-        wanted = {self.prompt.lower()} if self.prompt else {*PROMPT_COLUMNS, *self.placeholders}
+        wanted = {*PROMPT_COLUMNS, *self.placeholders, *self.possible_placeholders}
+        if self.prompt:
+            wanted = {self.prompt.lower()}
         return any(cell.strip().lower() in wanted for cell in cells)
 
     def row(self, record: Any, place: str = "") -> Row:
@@ -79,12 +84,16 @@ class ColumnChoice:
             raise ValueError(f'a row must be an object such as {{"prompt": ..., "answer": ...}}, not {record!r:.40}')
         aliases = _aliases(tuple(record))
         columns = {alias: record[key] for key, alias in aliases} | record
-        for media in sorted(MEDIA_COLUMNS & columns.keys()):
-            if _is_media(columns[media]):
-                raise ValueError(f"it has '{media}', and the model is given text only. Remove or rename that column")
+        refuse_media(record)
+        template = self.template and self.template.for_columns(tuple(columns))
         name = self._prompt_column(columns)
         padded = padded_fields(record)
         prompt = checked_prompt(name, columns[name], self.prompts_may_be_empty, padded) if name else ""
+        instruction = None
+        is_alpaca = name == "instruction" and isinstance(prompt, str) and "input" not in self.placeholders
+        if is_alpaca and (alpaca_input := _alpaca_input(columns)):
+            instruction = str(prompt)
+            prompt = f"{prompt}\n\n{alpaca_input}"
         answer = self._answer(columns)
         demonstration = None
         if self.demonstrates:
@@ -98,10 +107,11 @@ class ColumnChoice:
                     answer = reply["content"]
         asked = [prompt] if isinstance(prompt, str) else _questions_of(prompt)
         asked += [message["content"] for message in demonstration or [] if message["role"] == "user"]
-        if self.template:
-            values = self._template_values(name, columns)
+        as_written = prompt
+        if template:
+            values = self._template_values(template, name, columns)
             asked += values.values()
-            prompt = self.template.applied_to(prompt, values, prompt_column=name)
+            prompt = template.applied_to(prompt, values, prompt_column=name)
 
         prompt = with_system_column(prompt, columns, used=(name, self.answer, *self.placeholders))
         tools = tools_of(columns.get("tools"), padded)
@@ -117,12 +127,16 @@ class ColumnChoice:
             columns["answer"] = answer
         if self.prompts_may_be_empty and not "".join(asked).strip():  # the other columns then set the task
             asked = [ascii(columns) if columns else place]
-        return Row(prompt, columns, tools, _key_of(asked), place, demonstration)
+        key_without_input = _key_of([instruction, *asked[1:]]) if instruction else 0
+        digest = _hash_of(ascii((as_written, sorted(columns.items()), tools, demonstration)))
+        return Row(prompt, columns, tools, _key_of(asked), place, demonstration, digest, key_without_input)
 
-    def _template_values(self, prompt_column: str | None, columns: Mapping[str, Any]) -> dict[str, str]:
-        """But for the prompt's own."""
+    def _template_values(
+        self, template: PromptTemplate, prompt_column: str | None, columns: Mapping[str, Any]
+    ) -> dict[str, str]:
+        """Returns the text of each column that the template fills in, other than the prompt's own."""
         values = {}
-        for name in self.placeholders:
+        for name in template.names:
             if name not in ("prompt", prompt_column):
                 value = columns[_named("--prompt-template", name, columns)]
                 if value is None or value != value:  # NaN
@@ -136,7 +150,7 @@ class ColumnChoice:
         if used and not prompt_column and not any(values[name].strip() for name in used):
             raise ValueError(f"'{used[0]}' is empty, and --prompt-template uses it. Fill it in")
         questions = [prompt_column] if prompt_column else [name for name in PROMPT_COLUMNS if columns.get(name)]
-        if questions and not {"prompt", *questions} & set(self.placeholders):
+        if questions and not {"prompt", *questions} & set(template.names):
             raise ValueError(
                 f"--prompt-template leaves out '{questions[0]}', so the model would not see the question. "
                 "Add {prompt} to it, or name the question's column with --prompt-column"
@@ -154,6 +168,8 @@ class ColumnChoice:
         if not found and self.prompts_may_be_empty and not self.template:
             return None
         filled = [name for name in found if columns[name]] or found[:1]
+        if filled == ["input", "instruction"] and isinstance(columns["instruction"], str):  # Alpaca's form
+            return "instruction"
         if len(filled) == 1 or "messages" in filled:
             return filled[0]
         if filled:
@@ -200,15 +216,24 @@ def _questions_of(messages: Messages) -> list[str]:
     return asked or [messages[last]["content"]]
 
 
-def _is_media(value: Any) -> bool:
-    """Unlike the name of a container's image."""
-    if isinstance(value, str):
-        return bool(_MEDIA_FILE.search(value))
-    return bool(value)
+def _alpaca_input(columns: Mapping[str, Any]) -> str:
+    """Returns the `input` that an `instruction` is about, or nothing if the row has none."""
+    history = columns.get("history")
+    if isinstance(history, list) and history:
+        raise ValueError("it has a 'history', which the model would not see. Write the whole chat as 'messages'")
+    value = columns.get("input")
+    if value is None or value != value:  # NaN
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return checked_text("input", text) if text.strip() else ""
 
 
 def _key_of(texts: list[str]) -> int:
     words = " ".join(texts).casefold().split()
     if not words:
         raise ValueError("the prompt is empty. Fill it in")
-    return int.from_bytes(hashlib.blake2b(" ".join(words).encode(), digest_size=8).digest())
+    return _hash_of(" ".join(words))
+
+
+def _hash_of(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

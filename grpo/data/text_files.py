@@ -17,6 +17,11 @@ log = logging.getLogger(__name__)
 
 MAX_ROW = 8 << 20  # characters in a text file, and bytes otherwise
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+TOO_LARGE = f"the row is larger than the limit of {MAX_ROW >> 20} MiB. Remove or split it"
+
+
+class LongLine(str):
+    """Stands in for a line that is too long to hold. Its text is what `unpaired_quote` gives for the whole line."""
 
 
 def format_of(file: Path) -> str:
@@ -32,10 +37,6 @@ def open_text(file: Path, encoding: str | None) -> TextIO:
     if stream.read(1) != "\ufeff":
         stream.seek(0)
     return stream
-
-
-def too_large(file: Path | str, place: str) -> UserError:
-    return UserError(f"{file}, {place}: the row is larger than the limit of {MAX_ROW >> 20} MiB. Remove or split it.")
 
 
 def _open(file: Path, mode: str, **options: str) -> Any:
@@ -59,15 +60,14 @@ def _encoding(file: Path) -> str:
     first_invalid = None
     has_valid_accents = False
     with _open(file, "rt", encoding="utf-8", errors="surrogateescape") as stream:  # a bad byte becomes a surrogate
-        for number, line in enumerate(iter(functools.partial(stream.readline, MAX_ROW), ""), 1):
-            if len(line) == MAX_ROW and format_of(file) != ".json":
-                raise too_large(file, f"line {number}")
-            if line.isascii():
-                continue
-            if first_invalid is None and re.search("[\udc80-\udcff]", line):
-                first_invalid = number, line
-            if re.search("[^\0-\x7f\udc80-\udcff]", line):
-                has_valid_accents = True
+        number = 1
+        for line in iter(functools.partial(stream.readline, MAX_ROW), ""):
+            if not line.isascii():
+                if first_invalid is None and re.search("[\udc80-\udcff]", line):
+                    first_invalid = number, line
+                if re.search("[^\0-\x7f\udc80-\udcff]", line):
+                    has_valid_accents = True
+            number += line[-1] == "\n"  # a long line comes in parts
     if first_invalid is None:
         return "utf-8"
     number, line = first_invalid
@@ -79,8 +79,19 @@ def _encoding(file: Path) -> str:
     return "cp1252"
 
 
-def lines_of(file: Path, stream: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(functools.partial(stream.readline, MAX_ROW), ""), 1):
-        if len(line) == MAX_ROW:
-            raise too_large(file, f"line {number}")
-        yield line
+def lines_of(stream: TextIO) -> Iterator[str]:
+    """Yields each line, or a `LongLine` in its place."""
+    parts = iter(functools.partial(stream.readline, MAX_ROW), "")
+    for part in parts:
+        if len(part) < MAX_ROW:
+            yield part
+            continue
+        quote = unpaired_quote(part)
+        while not part.endswith("\n") and (part := next(parts, "")):
+            quote = unpaired_quote(quote + part)
+        yield LongLine(quote)
+
+
+def unpaired_quote(text: str) -> str:
+    """Returns a quote if the text has an odd number of them. A CSV reader needs no more to find where a row ends."""
+    return '"' * (text.count('"') % 2)
