@@ -18,11 +18,12 @@ from megatron_bridge.families import architecture_of
 from megatron_bridge.families.hf_config import HfConfig, first_layers, overridden, transformers_type, untied
 from megatron_bridge.families.quantization_config import BlockQuantization, quantization_of, without_quantization
 from megatron_bridge.fingerprint import first_fingerprint, have_the_same_bytes, weights_fingerprint
-from megatron_bridge.long_wait import showing_progress
+from megatron_bridge.hub import cached_model, fetch_model, model_commit
 from megatron_bridge.spec.architecture import HEAD, Architecture
 from megatron_bridge.stored_tensors import FileTensor, StoredTensor, check_is_readable, stored_tensors
 
 INDEX = "model.safetensors.index.json"
+FETCHED_FILES = ["model*.safetensors", "*.json", "*.txt", "*.jinja", "*.model", "*.py", "LICENSE*"]
 # Weights in other formats would go stale beside the trained ones.
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".gguf", ".onnx", ".index.json")
 
@@ -37,14 +38,17 @@ class Source:
     chat_template: str | None = None  # the user's, in the place of the tokenizer's own
 
     @staticmethod
-    def open(model: str, overrides: Mapping[str, Any] | None = None, resumed: str | None = None) -> "Source":
+    def open(
+        model: str, overrides: Mapping[str, Any] | None = None, resumed: str | None = None, revision: str | None = None
+    ) -> "Source":
         """`model` is a folder or a hub id. Weights are fetched only once the config is known to be supported.
 
         `resumed` is the fingerprint of a run that is to go on. One that took a model as tied goes on doing so.
+        `revision` is a hub model's commit, branch or tag.
         """
-        config = read_config(model, overrides)
+        config = read_config(model, overrides, revision)
         architecture_of(HfConfig(config))
-        folder = Path(model) if Path(model).is_dir() else _snapshot(model)
+        folder = Path(model) if Path(model).is_dir() else fetch_model(model, revision, FETCHED_FILES, _is_whole)
         stored = stored_tensors(_read_headers(folder), quantization_of(config))
         source = Source(model, folder.resolve(), config, stored, architecture_of(HfConfig(config, frozenset(stored))))
         source._check_tensors()
@@ -180,7 +184,7 @@ class Source:
         return tokens
 
 
-def read_config(model: str, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def read_config(model: str, overrides: Mapping[str, Any] | None = None, revision: str | None = None) -> dict[str, Any]:
     """config.json alone, with the user's overrides."""
     if Path(model).is_dir():
         file = Path(model, "config.json")
@@ -189,7 +193,7 @@ def read_config(model: str, overrides: Mapping[str, Any] | None = None) -> dict[
                 f"{model} has no config.json. Give --model a folder written by save_pretrained, or a hub id."
             )
     else:
-        file = _snapshot(model, only="config.json") / "config.json"
+        file = fetch_model(model, revision, ["config.json"], _has_config) / "config.json"
     return overridden(_read_json(file), overrides or {})
 
 
@@ -198,29 +202,20 @@ def has_weights(model: str) -> bool:
     return any(Path(model).glob("model*.safetensors")) if Path(model).is_dir() else False
 
 
-def _snapshot(model: str, only: str | None = None) -> Path:
-    """A hub model's folder. The cache is tried first, so that hundreds of ranks don't all ask the hub."""
-    from huggingface_hub import snapshot_download, utils
+def commit_of(model: str, revision: str | None) -> str:
+    """Returns a hub model's commit. With no revision, it is that of the cache if the whole model is there."""
+    if not revision and (folder := cached_model(model, None, FETCHED_FILES, _is_whole)):
+        return folder.name
+    return model_commit(model, revision)
 
-    utils.disable_progress_bars()
-    patterns = [only] if only else ["model*.safetensors", "*.json", "*.txt", "*.jinja", "*.model", "*.py", "LICENSE*"]
-    try:
-        folder = Path(snapshot_download(model, allow_patterns=patterns, local_files_only=True))
-        needed = [folder / only] if only else [*_weight_files(folder), folder / "tokenizer_config.json"]
-        if all(file.exists() for file in needed):
-            return folder
-    except (OSError, ValueError):
-        pass
-    try:
-        with showing_progress(f"Downloading {model}"):
-            folder = Path(snapshot_download(model, allow_patterns=patterns))
-        (folder / "config.json").stat()
-    except Exception as error:  # the hub client's errors have no common base
-        raise UserError(
-            f"--model {model} is not a folder, and could not be fetched from the Hugging Face hub "
-            f"({str(error).strip().splitlines()[0]}). Check the name; a gated model needs `hf auth login`."
-        ) from error
-    return folder
+
+def _is_whole(folder: Path) -> bool:
+    has_tokenizer = (folder / "tokenizer_config.json").exists() or (folder / "tokenizer.json").exists()
+    return has_tokenizer and _has_config(folder) and all(file.exists() for file in _weight_files(folder))
+
+
+def _has_config(folder: Path) -> bool:
+    return (folder / "config.json").exists()
 
 
 def _read_json(file: Path) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Which files of a folder or a glob are for training, and which for evaluation. Their names tell."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -18,23 +17,35 @@ _EVALUATION = [
 ]
 _UNREADABLE_DATA = (".zst", ".zip", ".xlsx", ".xls", ".arrow", ".feather", ".txt", ".pkl", ".gz", ".bz2", ".xz", ".lz4")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json")
+_NOTE = re.compile(r"(readme|licen[cs]e|notice|requirements)\.txt", re.IGNORECASE)
 _NO_MEANING = {"of", *(suffix[1:] for suffix in (*SUFFIXES, *_UNREADABLE_DATA)), "bz"}
 
 SplitKind = Literal["training", "evaluation", "both", None]
 
 
-def data_files_in(folder: Path) -> Iterator[Path]:
-    """With those that can't be read but are named for a split, so that none is passed over in silence."""
+def files_in(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Returns the data files to choose from, and the other entries that may hold data but are never read.
+
+    A file that can't be read is among the first if it is named for a split, so that choosing it is refused.
+    """
+    data_files = []
+    unread = []
     for file in folder.rglob("*"):
-        relative = file.relative_to(folder)
-        is_hidden = any(part.startswith((".", "~$")) for part in relative.parts)
-        suffixes = {suffix.lower() for suffix in file.suffixes[-2:]}
-        is_data = file.suffix.lower() in SUFFIXES
-        if file.suffix.lower() in _UNREADABLE_DATA:
-            has_readable_twin = any(file.with_suffix(suffix).exists() for suffix in ("", *SUFFIXES))
-            is_data = not has_readable_twin and bool(suffixes & set(SUFFIXES) or split_of(Path(file.name)))
-        if is_data and file.is_file() and file.name not in _NOT_DATA and not is_hidden:
-            yield file
+        suffix = file.suffix.lower()
+        if file.name in _NOT_DATA or any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts):
+            continue
+        if not file.is_file():
+            if file.is_symlink():  # to a folder, or to nothing
+                unread.append(file)
+        elif suffix in SUFFIXES:
+            data_files.append(file)
+        elif suffix in _UNREADABLE_DATA and not any(file.with_suffix(twin).exists() for twin in ("", *SUFFIXES)):
+            is_compressed_data = Path(file.stem).suffix.lower() in SUFFIXES
+            if is_compressed_data or split_of(Path(file.name)):
+                data_files.append(file)
+            elif not _NOTE.fullmatch(file.name):
+                unread.append(file)
+    return data_files, unread
 
 
 def split_of(path: Path) -> SplitKind:

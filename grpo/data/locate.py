@@ -2,22 +2,19 @@
 
 import glob
 import itertools
-import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpo.data.arrow_records import arrow_records
-from grpo.data.file_choice import choose_files, choose_split, data_files_in, split_of
+from grpo.data.file_choice import choose_files, choose_split, files_in, split_of
+from grpo.data.hub_data import HubData
 from grpo.data.readers import SUFFIXES, numbered, records_of
 from grpo.data.rows import ColumnChoice, Records
 from grpo.data.text_files import format_of
 from grpo.types import PYTHON_LABEL
 from megatron_bridge.errors import UserError
-from megatron_bridge.long_wait import showing_progress
-
-_HUB = re.compile(r"(?P<path>[\w.-]+/[\w.-]+)(?::(?P<name>[\w.-]+))?(?:@(?P<split>\S+))?")
 
 
 class LocatedData(NamedTuple):
@@ -26,18 +23,28 @@ class LocatedData(NamedTuple):
     version: str  # changes when the data does
     size: int  # bytes, roughly
     is_for_training: bool = False  # it was chosen for want of an evaluation split
+    left_out: tuple[Path, ...] = ()  # of a folder or a glob: what may hold data, and is not read
+
+
+def may_be_on_the_hub(value: str) -> HubData | None:
+    """This goes by the text alone, so every node gives the same answer."""
+    return None if format_of(Path(value)) in SUFFIXES else HubData.named(value)
 
 
 def is_on_the_hub(value: str) -> bool:
-    path = Path(value)
-    return bool(_HUB.fullmatch(value)) and not path.exists() and format_of(path) not in SUFFIXES
+    return bool(may_be_on_the_hub(value)) and not Path(value).exists()
 
 
-def locate(value: str, for_evaluation: bool, columns: ColumnChoice, encoding: str | None) -> LocatedData:
+def locate(
+    value: str, for_evaluation: bool, columns: ColumnChoice, encoding: str | None, revisions: Mapping[str, str]
+) -> LocatedData:
+    """`revisions` is --hub-revisions."""
     path = Path(value)
-    if (path / "state.json").exists() or (path / "dataset_dict.json").exists() or is_on_the_hub(value):
-        return _data_set(value, for_evaluation, saved=path.exists())
-    files = files_of(value, for_evaluation)
+    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        return _rows_of_data_set(value, _saved_data_set(value), for_evaluation, value.rstrip("/") + "/{}")
+    if (hub := may_be_on_the_hub(value)) and not path.exists():
+        return _rows_of_data_set(value, hub.load(revisions.get(hub.key)), for_evaluation, value + "@{}")
+    files, found = _files_of(value, for_evaluation)
     if not files:
         problem = f"has no file of a known format ({', '.join(SUFFIXES)})" if path.is_dir() else "does not exist"
         raise UserError(f"The data {value} {problem}. Give a file, a folder, a glob in quotes, or a hub data set.")
@@ -48,18 +55,21 @@ def locate(value: str, for_evaluation: bool, columns: ColumnChoice, encoding: st
         version=repr([(str(file.resolve()), stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]),
         size=sum(stat.st_size for stat in stats.values()),
         is_for_training=path.is_dir() and all(split_of(file.relative_to(path)) != "evaluation" for file in files),
+        left_out=tuple(sorted(set(found) - set(files))),
     )
 
 
-def files_of(value: str, for_evaluation: bool) -> list[Path]:
+def _files_of(value: str, for_evaluation: bool) -> tuple[list[Path], list[Path]]:
+    """Returns the files to read, and all that were found."""
     path = Path(value)
     if path.is_dir():
-        return choose_files(value, path, list(data_files_in(path)), for_evaluation)
+        data_files, unread = files_in(path)
+        return choose_files(value, path, data_files, for_evaluation), data_files + unread
     if path.exists():
-        return [path]
+        return [path], [path]
     matches = [Path(name) for name in glob.glob(value, recursive=True) if Path(name).is_file()]
     fixed_parts = itertools.takewhile(lambda part: not glob.has_magic(part), path.parts)
-    return choose_files(value, Path(*fixed_parts), matches, for_evaluation, is_glob=True)
+    return choose_files(value, Path(*fixed_parts), matches, for_evaluation, is_glob=True), matches
 
 
 def locate_object(label: str, data: Any, for_evaluation: bool) -> LocatedData:
@@ -75,22 +85,16 @@ def locate_object(label: str, data: Any, for_evaluation: bool) -> LocatedData:
     raise UserError(f"{name} must be a path, a list of dicts or a datasets.Dataset, not a {type(data).__name__}.")
 
 
-def _data_set(value: str, for_evaluation: bool, saved: bool) -> LocatedData:
+def _saved_data_set(folder: str) -> Any:
     import datasets
 
     datasets.disable_progress_bars()
-    hub = _HUB.fullmatch(value)
     try:
-        with showing_progress(f"Fetching {value}"):
-            found: Any = (
-                datasets.load_from_disk(value) if saved or not hub else datasets.load_dataset(**hub.groupdict())
-            )
+        return datasets.load_from_disk(folder)
     except Exception as error:  # the library's errors have no common base
         raise UserError(
-            f"The data {value} is no file here, and could not be loaded as a data set ({str(error).strip()[:300]}). "
-            "Check the path, or write OWNER/NAME[:CONFIG][@SPLIT]."
+            f"{folder} could not be loaded as a saved data set ({str(error).strip()[:300]}). Save it again."
         ) from error
-    return _rows_of_data_set(value, found, for_evaluation, value.rstrip("/") + ("/{}" if saved else "@{}"))
 
 
 def _rows_of_data_set(name: str, data_set: Any, for_evaluation: bool, naming_a_split: str) -> LocatedData:

@@ -1,5 +1,6 @@
 """Rows by number. Large data is checked and converted once, into a file that a node's ranks share."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -19,7 +20,7 @@ from grpo.config.schema import DataSettings
 from grpo.data.locate import LocatedData, locate, locate_object
 from grpo.data.readers import numbered
 from grpo.data.rows import ColumnChoice, Row, UnreadableRow
-from grpo.data.text_files import MAX_ROW
+from grpo.data.text_files import MAX_ROW, TOO_LARGE
 from grpo.types import PYTHON_LABEL
 from megatron_bridge.atomic import replacing
 from megatron_bridge.errors import UserError
@@ -40,7 +41,6 @@ class ConversionNotes:
     missing_columns: dict[str, str] = field(default_factory=dict)
     skipped: int = 0
     first_skipped: str = ""  # its place, and what is wrong with it
-    digest: str = ""  # of all rows
 
 
 class RowStore:
@@ -53,11 +53,14 @@ class RowStore:
     def __init__(self, name: str, located: LocatedData, file: pyarrow.NativeFile) -> None:
         self.name = name
         self.files = located.files
+        self.left_out = located.left_out
         self.is_for_training = located.is_for_training
         reader = pyarrow.ipc.open_file(file)
         table = reader.read_all()
         self.cells = table.column("row")
         self.keys: np.ndarray = table.column("key").to_numpy()  # of each row's prompt
+        self.digests: np.ndarray = table.column("digest").to_numpy()  # of all that each row holds
+        self.keys_without_input = table.column("key_without_input")  # see Row
         self.is_current = reader.schema.metadata[b"version"].decode() == located.version
         _, metadata = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
         self.notes = ConversionNotes(**json.loads(metadata[b"notes"]))
@@ -69,6 +72,21 @@ class RowStore:
     def __getitem__(self, index: int) -> Row:
         return Row(*pickle.loads(self.cells[index].as_py()))
 
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of all that the model or a reward would see of the rows."""
+        return hashlib.sha256(self.digests.astype("<u8", copy=False).data).hexdigest()[:16]
+
+    @functools.cached_property
+    def format_5_digest(self) -> str:
+        """The digest that formats up to 5 stored, which overlooks system messages, tools, case and spacing."""
+        digest = hashlib.sha256()
+        for cells in self.cells.chunks:
+            for row in itertools.starmap(Row, map(pickle.loads, cells.to_pylist())):
+                digest.update(ascii((row.key, row.columns)).encode())
+                digest.update(ascii(row.demonstration).encode() if row.demonstration else b"")
+        return digest.hexdigest()[:16]
+
 
 def open_rows(
     name: str,
@@ -77,6 +95,7 @@ def open_rows(
     python_data: Mapping[str, Any] | None = None,
     needed_columns: frozenset[str] = frozenset(),
     prompts_may_be_empty: bool = False,
+    hub_revisions: Mapping[str, str] | None = None,
 ) -> RowStore:
     """With --skip-bad-rows, a row that lacks one of `needed_columns` is bad too."""
     columns = ColumnChoice.of(reading, prompts_may_be_empty)
@@ -87,7 +106,7 @@ def open_rows(
     elif name.startswith(PYTHON_LABEL):
         located = locate_object(name, (python_data or {}).get(name), for_evaluation)
     else:
-        located = locate(name, for_evaluation, columns, reading.encoding)
+        located = locate(name, for_evaluation, columns, reading.encoding, hub_revisions or {})
     conversion = _Conversion(name, located, columns, reading.skip_bad_rows, sorted(needed_columns))
     if located.size <= IN_MEMORY:
         memory = pyarrow.BufferOutputStream()
@@ -125,16 +144,17 @@ class _Conversion:
     notes: ConversionNotes = field(default_factory=ConversionNotes)
 
     def write(self, sink: Any) -> None:
-        types = {"row": pyarrow.large_binary(), "key": pyarrow.uint64()}
+        types = {"row": pyarrow.large_binary()} | dict.fromkeys(
+            ("key", "digest", "key_without_input"), pyarrow.uint64()
+        )
         schema = pyarrow.schema(types, metadata={"version": self.located.version})
         with pyarrow.ipc.new_file(sink, schema) as writer:
-            for cells_and_keys in itertools.batched(self._cells_and_keys(), ROWS_IN_A_BATCH):
-                writer.write_batch(pyarrow.record_batch(list(zip(*cells_and_keys, strict=True)), schema))
+            for cells_and_hashes in itertools.batched(self._cells_and_hashes(), ROWS_IN_A_BATCH):
+                writer.write_batch(pyarrow.record_batch(list(zip(*cells_and_hashes, strict=True)), schema))
             metadata = {"notes": json.dumps(asdict(self.notes))}  # known only now
-            writer.write_batch(pyarrow.record_batch([[], []], schema), custom_metadata=metadata)
+            writer.write_batch(pyarrow.record_batch([[]] * len(types), schema), custom_metadata=metadata)
 
-    def _cells_and_keys(self) -> Iterator[tuple[bytes, int]]:
-        digest = hashlib.sha256()
+    def _cells_and_hashes(self) -> Iterator[tuple[bytes, int, int, int]]:
         first_place = ""
         for file, records in self.located.parts:
             for place_in_file, record in records:
@@ -143,17 +163,17 @@ class _Conversion:
                     row = self._checked(record, place)
                     cell = pickle.dumps(tuple(row))
                     if len(cell) > MAX_ROW:
-                        raise ValueError(f"the row is larger than the limit of {MAX_ROW >> 20} MiB. Split it")
-                    digest.update(ascii((row.key, row.columns)).encode())
-                    digest.update(ascii(row.demonstration).encode() if row.demonstration else b"")
+                        raise ValueError(TOO_LARGE)
                 except (ValueError, TypeError, AttributeError, pickle.PicklingError) as error:
                     self._refuse_or_skip(f"{place}: {error}.")
                     continue
                 self._note_columns(row, first_place)
                 first_place = first_place or place
                 self.rows += 1
-                yield cell, row.key
-        self.notes.digest = digest.hexdigest()[:16]
+                yield cell, row.key, row.digest, row.key_without_input
+        for name in self.columns.possible_placeholders:
+            if place := self.notes.missing_columns.get(name, ""):
+                raise UserError(f"{place}: there is no '{name}', which --prompt-template uses in other rows. Add it.")
         if self.notes.skipped and not first_place:
             raise UserError(f"Every row of {self.name} is bad. The first: {self.notes.first_skipped}")
         if not first_place:

@@ -2,9 +2,13 @@
 
 import itertools
 import logging
+import os
+import shlex
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +26,9 @@ from grpo.data.held_out import (
 )
 from grpo.data.loader import PromptSet
 from grpo.data.prompts import Tokenizer
+from grpo.data.readers import SUFFIXES
 from grpo.data.row_store import ARITHMETIC, RowStore, open_rows
+from grpo.data.text_files import format_of
 from megatron_bridge.errors import UserError, counted, shown
 from megatron_bridge.packing.sequence import Ids
 
@@ -56,11 +62,16 @@ class SplitHistory:
 
 
 def open_data(
-    config: DataConfig, python_data: Mapping[str, Any], needed_columns: Callable[[TaskConfig], frozenset[str]]
+    config: DataConfig,
+    python_data: Mapping[str, Any],
+    needed_columns: Callable[[TaskConfig], frozenset[str]],
+    hub_revisions: Mapping[str, str] | None = None,
 ) -> OpenedData:
     def rows_of(task: TaskConfig, for_evaluation: bool) -> RowStore:
         needed = needed_columns(task)
-        return open_rows(task.data, task.reading, for_evaluation, python_data, needed, task.prompts_may_be_empty)
+        return open_rows(
+            task.data, task.reading, for_evaluation, python_data, needed, task.prompts_may_be_empty, hub_revisions
+        )
 
     training = {task.name: rows_of(task, for_evaluation=False) for task in config.training}
     evaluation = {task.name: rows_of(task, for_evaluation=True) for task in config.evaluation if task.data}
@@ -78,14 +89,43 @@ def announce_files(data: OpenedData) -> None:
     labelled = {f"Data {name}" if len(data.training) > 1 else "Data": rows for name, rows in data.training.items()}
     labelled |= {f"Evaluation {name}": rows for name, rows in data.evaluation.items()}
     for label, rows in labelled.items():
-        files = ", ".join(rows.files[:MOST_LISTED])
-        if len(rows.files) > MOST_LISTED:
-            files += f" and {len(rows.files) - MOST_LISTED} more"
-            print(f"{label}: {', '.join(rows.files)}", file=sys.stderr)  # which is the rank's log
-        log.info("%s: %s of %s", label, counted(len(rows), "row"), files)
+        log.info("%s: %s of %s", label, counted(len(rows), "row"), _listed(label, rows.files))
         if rows.notes.skipped:
             skipped = counted(rows.notes.skipped, "bad row")
             log.warning("Skipped %s of %s. The first: %s", skipped, rows.name, rows.notes.first_skipped)
+    _announce_left_out(data)
+
+
+def _announce_left_out(data: OpenedData) -> None:
+    """Names each file of a folder or a glob that no set reads."""
+    mentioned = {file for rows in (*data.training.values(), *data.evaluation.values()) for file in rows.files}
+    for flag, sets in (("--data", data.training), ("--eval-data", data.evaluation)):
+        for rows in sets.values():
+            by_reason = defaultdict(list)
+            for file in rows.left_out:
+                if (resolved := os.path.realpath(file)) not in mentioned:
+                    mentioned.add(resolved)
+                    by_reason[_why_left_out(file)].append(str(file))
+            for reason, files in by_reason.items():
+                message = "%s %s leaves out %s: %s. To include one, give it too, as in %s %s."
+                example = shlex.join([rows.name, files[0]])
+                log.warning(message, flag, rows.name, _listed("Left out", files), reason, flag, example)
+
+
+def _why_left_out(file: Path) -> str:
+    if not file.is_file():
+        return "a link is followed only if it leads to a file"
+    if format_of(file) not in SUFFIXES:
+        return f"such a file must first be saved as one of {', '.join(SUFFIXES)}"
+    return "the files' names are taken for splits, such as train, dev or test"
+
+
+def _listed(label: str, files: list[str]) -> str:
+    """Returns the first few for the console. If there are more, all go to standard error, which is the rank's log."""
+    if len(files) <= MOST_LISTED:
+        return ", ".join(files)
+    print(f"{label}: {', '.join(files)}", file=sys.stderr)
+    return f"{', '.join(files[:MOST_LISTED])} and {len(files) - MOST_LISTED} more"
 
 
 def split_prompts(
@@ -130,6 +170,8 @@ def _checked_split(data: OpenedData, config: DataConfig, earlier: SplitRecord) -
     setting_aside = [
         task.name for task in config.training if _sets_rows_aside(task.data, bool(data.evaluation), config.evaluates)
     ]
+    for rows in (*data.training.values(), *data.evaluation.values()):
+        earlier = _with_whole_alpaca_keys(earlier, rows)
     readings: list[str] = []
     for task in config.training:
         reading = (task.data, task.reading.prompt_column or "", task.reading.prompt_template or "")
@@ -137,10 +179,10 @@ def _checked_split(data: OpenedData, config: DataConfig, earlier: SplitRecord) -
             _check_reading(reading, training_keys[task.name], earlier)
         readings += reading
     is_mixture = len(config.training) > 1
-    added = [task.name for task in config.training if is_mixture and task.data not in earlier.reading]
+    added = [task.name for task in config.training if is_mixture and _is_added(task, data, earlier)]
     earlier = replace(earlier, reading=tuple(readings))
     (first_name, first), *others = data.training.items()
-    if earlier.format_1_digest == first.notes.digest and not others:
+    if earlier.format_1_digest and not others and earlier.format_1_digest == first.format_5_digest:
         split = split_as_in_format_1(first_name, len(first), evaluation_keys, config.evaluation_rows, earlier)
     else:
         split = split_rows(training_keys, evaluation_keys, config.evaluation_rows, setting_aside, added, earlier)
@@ -164,6 +206,28 @@ def _checked_split(data: OpenedData, config: DataConfig, earlier: SplitRecord) -
     if config.evaluates and 0 < fewest < config.evaluation_rows:
         log.warning("Only %s can be held out, not --eval-rows %d.", counted(fewest, "prompt"), config.evaluation_rows)
     return split
+
+
+def _is_added(task: TaskConfig, data: OpenedData, earlier: SplitRecord) -> bool:
+    """A set at a new path has only moved if the run has had most of its prompts."""
+    if task.data in earlier.reading:
+        return False
+    return bool(np.isin(data.training[task.name].keys, earlier.training).mean() <= 0.5)
+
+
+def _with_whole_alpaca_keys(earlier: SplitRecord, rows: RowStore) -> SplitRecord:
+    """Keeps each row on its side in a run that knew Alpaca's rows by their instruction alone."""
+    if not len(earlier.held_out) + len(earlier.training):
+        return earlier
+    old_keys = rows.keys_without_input.to_numpy()
+    if not old_keys.any():
+        return earlier
+    is_new = ~np.isin(rows.keys, earlier.held_out) & ~np.isin(rows.keys, earlier.training)
+    return replace(
+        earlier,
+        held_out=np.union1d(earlier.held_out, rows.keys[is_new & np.isin(old_keys, earlier.held_out)]),
+        training=np.union1d(earlier.training, rows.keys[is_new & np.isin(old_keys, earlier.training)]),
+    )
 
 
 def _check_reading(reading: tuple[str, str, str], keys: Keys, earlier: SplitRecord) -> None:
@@ -212,6 +276,6 @@ def _record_of_format_1(everything: PromptSet, then: Settings, evaluated: frozen
     return SplitRecord(
         held_out=np.unique(rows.keys[aside]),
         training=np.setdiff1d(rows.keys, rows.keys[aside]),
-        format_1_digest=rows.notes.digest,
+        format_1_digest=rows.format_5_digest,
         format_1_rows=tuple(aside.tolist()),
     )

@@ -6,8 +6,10 @@ import gzip
 import io
 import json
 import lzma
+import re
 import time
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -15,9 +17,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo.config.schema import DataSettings
-from grpo.data import row_store
+from grpo.data import delimited, row_store, text_files
 from grpo.data.row_store import open_rows
 from grpo.data.rows import ColumnChoice
+from grpo.data.splits import OpenedData, announce_files
 from megatron_bridge.errors import UserError
 
 CHAT = [{"role": "user", "content": "Q"}]
@@ -139,7 +142,7 @@ def test_columns(tmp_path, record, settings, expected):
         ("d.csv", 'Title\nprompt,answer\n"a\nb",1\nc,1,000\n', "line 5: the row has 3 cells and the header 2"),
         ("d.csv", 'prompt,answer\n"a,1\nb,2\n', "line 2: the row can't be read"),
         ("d.csv", "prompt,answer,Answer\na,1,2\n", "'answer' is there twice"),
-        ("d.csv", "a,1\nb,2\n", "has no header"),
+        ("d.csv", "a,1\nb,2\n", "If line 1 is a row of data"),
         ("d.xlsx", "PK", "no known format"),
         ("d.tsv", 'prompt\tanswer\n"a\t1\nb\t2\nc"\t3\n', "line 2: quotes join 3 lines"),
         ("d.csv", "prompt\nInput | Output\ncat | chat\n", "line 1 and line 2 could each be the header"),
@@ -303,6 +306,165 @@ def test_which_files_of_a_folder_are_read(tmp_path, names, training, evaluation)
                 read(tmp_path, for_evaluation)
         else:
             assert read(tmp_path, for_evaluation) == [(expected, None)]
+
+
+@pytest.mark.parametrize("value", ["", "*.jsonl"], ids=["folder", "glob"])
+def test_each_file_that_is_left_out_is_named_with_the_way_to_include_it(tmp_path, caplog, value):
+    for name in ("algebra", "geometry", "unit_tests", "web_dev", "code_eval"):
+        save(tmp_path / f"{name}.jsonl", json.dumps({"prompt": name}))
+
+    def left_out(*values, evaluated=None):
+        caplog.clear()
+        training = {str(each): open_rows(str(each), DataSettings()) for each in values}
+        evaluation = {"e": open_rows(str(evaluated), DataSettings(), for_evaluation=True)} if evaluated else {}
+        announce_files(OpenedData(training, evaluation))
+        return set(re.findall(r"/(\w+(?:\.\w+)?)[,:] ", "".join(re.findall("leaves out .*", caplog.text))))
+
+    data = tmp_path / value
+    assert left_out(data) == {"unit_tests.jsonl", "web_dev.jsonl", "code_eval.jsonl"}
+    assert re.search(rf"as in --data '?{re.escape(str(data))}'? {tmp_path}/code_eval.jsonl", caplog.text)
+    assert left_out(data, tmp_path / "code_eval.jsonl", evaluated=tmp_path / "web_dev.jsonl") == {"unit_tests.jsonl"}
+    if not value:
+        save(tmp_path / "more.xlsx", "PK")
+        save(tmp_path / "README.txt", "Notes")
+        (tmp_path / "linked").symlink_to(tmp_path.parent)
+        assert left_out(data, evaluated=data) == {"unit_tests.jsonl", "code_eval.jsonl", "more.xlsx", "linked"}
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv"])
+def test_a_line_of_20_mb_is_skipped_on_request(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(row_store.tempfile, "tempdir", str(tmp_path))
+    prompts = ["a", "x" * 20_000_000, "b"]
+    lines = ["prompt", *prompts] if suffix == "csv" else [json.dumps({"prompt": prompt}) for prompt in prompts]
+    file = save(tmp_path / f"d.{suffix}", "\n".join(lines))
+    rows = open_rows(str(file), DataSettings(skip_bad_rows=True))
+    assert [(rows[i].prompt, rows[i].place) for i in range(len(rows))] == [
+        ("a", f"{file}, line {len(lines) - 2}"),
+        ("b", f"{file}, line {len(lines)}"),
+    ]
+    assert rows.notes.skipped == 1 and "larger than the limit of 8 MiB" in rows.notes.first_skipped
+
+
+@given(st.lists(st.tuples(st.text('ab,"\n', max_size=50).map("x{}x".format), cells), min_size=1, max_size=6))
+def test_skipping_a_large_row_of_a_csv_file_loses_no_other(tmp_path_factory, rows):
+    def saved(row):
+        table = io.StringIO()
+        csv.writer(table, lineterminator="\n").writerow(row)
+        return table.getvalue()
+
+    rows = [*rows, ("last", "1")]
+    file = save(tmp_path_factory.getbasetemp() / "large.csv", "prompt,answer\n" + "".join(map(saved, rows)))
+    with pytest.MonkeyPatch.context() as patched:
+        for module in (text_files, delimited):
+            patched.setattr(module, "MAX_ROW", 24)
+        assert read(file, skip_bad_rows=True) == [row for row in rows if len(saved(row)) < 24]
+    csv.field_size_limit(text_files.MAX_ROW)
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "is_media"),
+    [
+        ("image_1", {"bytes": b"PNG", "path": None}, True),
+        ("image_path", "pictures/7.JPG", True),
+        ("image_url", "https://example.org/7", True),
+        ("image_url", {"url": "data:image/png;base64,AAAA"}, True),
+        ("ImageFile", "7.webp", True),
+        ("img", '["a.png", "b.png"]', True),
+        ("question_images", ["a.png"], True),
+        ("image_base64", "iVBOR" * 50, True),
+        ("decoded_image", np.zeros((2, 2)), True),
+        ("image", [[0, 255], [255, 0]], True),
+        ("figure", "plot.svg", True),
+        ("videopath", "a.mp4", True),
+        ("audio", {"array": [0.1, 0.2], "sampling_rate": 16000}, True),
+        ("multi_modal_data", {"image": [b"PNG"]}, True),
+        ("image", "python:3.11", False),
+        ("images", ["python:3.11", "ghcr.io/team/tests:2"], False),
+        ("image_name", "swebench/sweb.eval.x86_64.django-11099:latest", False),
+        ("image_url", "docker://team/tests", False),
+        ("docker_image", "https://example.org/team/tests", False),
+        ("image_path", "/containers/tests.sif", False),
+        ("image_1", None, False),
+        ("image_1", {"bytes": None, "path": None}, False),
+        ("image_id", 7, False),
+        ("has_image", True, False),
+        ("image_size", [640, 480], False),
+        ("image_caption", "The file a.png shows a cat", False),
+        ("file", "a.png", False),
+    ],
+    ids=lambda value: ascii(value)[:24],
+)
+def test_a_row_with_media_is_refused_and_one_of_text_is_not(column, value, is_media):
+    if is_media:
+        with pytest.raises(ValueError, match=f"it has '{column}', and the model is given text only"):
+            ColumnChoice().row({"prompt": "Q", column: value})
+    else:
+        assert ColumnChoice().row({"prompt": "Q", column: value}).columns[column] == value
+
+
+@pytest.mark.parametrize(
+    ("settings", "prompts"),
+    [
+        ({}, ["Add.\n\n1 and 2", "Add.\n\n34", "Say 5."]),
+        (dict(prompt_column="instruction"), ["Add.\n\n1 and 2", "Add.\n\n34", "Say 5."]),
+        (dict(prompt_template="Q: {prompt}"), ["Q: Add.\n\n1 and 2", "Q: Add.\n\n34", "Q: Say 5."]),
+        (dict(prompt_template="{input}|{prompt}"), ["1 and 2|Add.", "34|Add.", "|Say 5."]),
+        (dict(prompt_template="{instruction}"), ["Add.", "Add.", "Say 5."]),
+    ],
+)
+def test_alpacas_instruction_and_input_are_both_in_the_prompt(tmp_path, settings, prompts):
+    rows = [("Add.", "1 and 2", "3"), ("Add.", 34, "7"), ("Say 5.", "", "5")]
+    records = [dict(zip(("instruction", "input", "output"), row, strict=True)) for row in rows]
+    file = save(tmp_path / "d.json", json.dumps(records))
+    assert read(file, **settings) == list(zip(prompts, "375", strict=True))
+    assert len(set(open_rows(str(file), DataSettings(**settings)).keys)) == len(set(prompts))
+
+
+def test_alpacas_history_is_refused_by_name():
+    with pytest.raises(ValueError, match="it has a 'history'"):
+        ColumnChoice().row(dict(instruction="And now?", input="", history=[["Hi", "Hello"]]))
+
+
+@pytest.mark.parametrize("title", ["", "Tickets, exported\n\n"])
+@pytest.mark.parametrize("delimiter", [",", ";"])
+def test_a_header_with_no_known_prompt_column_is_shown(tmp_path, title, delimiter):
+    table = "Ticket ID,Ticket Text,label\n1,It broke,bug\n2,Add this,wish\n"
+    file = save(tmp_path / "d.csv", title + table.replace(",", delimiter))
+    with pytest.raises(UserError, match=r"has the columns Ticket ID, Ticket Text, label, .* with --prompt-column"):
+        read(file)
+    with pytest.raises(UserError, match=r"names 'Tiket Text'\. Did you mean Ticket Text\?"):
+        read(file, prompt_column="Tiket Text")
+
+
+@pytest.mark.parametrize(
+    ("template", "column", "expected"),
+    [
+        ("Sort: {Ticket Text}", "Ticket Text", "Sort: It broke"),
+        ("Sort: {ticket text}", None, "Sort: It broke"),
+        ("{Ticket ID} {e-mail}: {prompt}", "Ticket Text", "1 a@b: It broke"),
+        (
+            r'{prompt} {your answer} {"a": 1} \text{Ticket ID}',
+            "Ticket Text",
+            r'It broke {your answer} {"a": 1} \text{Ticket ID}',
+        ),
+        ("Sort: {Ticket ID}", "Ticket Text", UserError("leaves out 'ticket text'")),
+        ("{Tiket ID}: {prompt}", "Ticket Text", UserError("names 'tiket id', and the columns are")),
+        ("Sort: {the question}", "Ticket Text", UserError("names 'the question'")),
+    ],
+)
+def test_a_template_fills_in_a_column_of_several_words(tmp_path, template, column, expected):
+    file = save(tmp_path / "d.csv", "Ticket ID,Ticket Text,e-mail\n1,It broke,a@b\n")
+    if isinstance(expected, UserError):
+        with pytest.raises(UserError, match=str(expected)):
+            read(file, prompt_template=template, prompt_column=column)
+    else:
+        assert read(file, prompt_template=template, prompt_column=column) == [(expected, None)]
+
+
+def test_a_row_that_lacks_a_templates_column_of_several_words_is_refused(tmp_path):
+    file = save(tmp_path / "d.jsonl", '{"prompt": "a"}\n{"prompt": "b", "Ticket ID": 2}')
+    with pytest.raises(UserError, match="line 1: there is no 'ticket id'"):
+        read(file, prompt_template="{Ticket ID}: {prompt}")
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv"])

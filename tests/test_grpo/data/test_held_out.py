@@ -107,6 +107,14 @@ def test_a_prompt_in_both_is_counted_shown_and_not_trained_on(start, caplog):
     assert "2 prompts of e: also in --data" in caplog.text and "e.jsonl, line 2" in caplog.text
 
 
+def test_a_run_that_knew_alpacas_rows_by_their_instruction_keeps_each_on_its_side(start, tmp_path):
+    rows = [dict(instruction=f"Do {number}", input="this", number=number) for number in range(40)]
+    data = str(runs.write_records(tmp_path / "alpaca.jsonl", rows))
+    training, evaluation, record = start([], data=data, prompt_template="{instruction}")
+    runs.write_records(tmp_path / "alpaca.jsonl", rows[::-1])
+    assert start([], record, data=data, prompt_column="instruction")[:2] == (training[::-1], evaluation[::-1])
+
+
 def test_through_train_py_with_a_row_deleted_and_a_reward_edited(models, tmp_path):
     rows = [dict(prompt=f"Say {i}") for i in range(40)]
     (tmp_path / "data").mkdir()
