@@ -23,6 +23,7 @@ from grpo.episodes.episode_setup import EpisodeSetup, check_episodes
 from grpo.rewards.checked import CheckedRewards, check_rewards
 from grpo.rewards.setup import RewardSetup
 from grpo.rollout.task import Task
+from grpo.run.run_data import RunData
 from grpo.types import PythonObjects
 from grpo.workers.loading import digest_of_files
 from megatron_bridge.errors import UserError
@@ -36,6 +37,7 @@ class Mixture:
     training: list[Task]
     evaluation: list[Task]
     split: SplitRecord
+    data: RunData
     digests: dict[str, str]  # of what the files of a setting hold, by that setting's key
 
     @property
@@ -94,7 +96,8 @@ def with_episode_defaults(settings: Settings, code: TaskCode) -> Settings:
 
 def open_rewards_and_data(config: Config, code: TaskCode, objects: PythonObjects) -> OpenedData:
     """These need nothing of the model."""
-    data = open_data(config.data, objects.data, lambda task: code.rewards(task).needed_columns)
+    revisions = config.settings.run.hub_revisions
+    data = open_data(config.data, objects.data, lambda task: code.rewards(task).needed_columns, revisions)
     for task in config.data.training:
         rewards = code.rewards(task)
         rewards.check_columns(data.training[task.name])
@@ -134,6 +137,7 @@ def open_mixture(
         training=tasks(config.data.training, training),
         evaluation=tasks(config.data.used_evaluation, evaluation),
         split=split,
+        data=RunData(training=list(training.values()), evaluation=list(data.evaluation.values())),
         digests=_digests(config, source, data),
     )
 
@@ -164,8 +168,8 @@ def _digests(config: Config, source: Source, data: OpenedData) -> dict[str, str]
         return digest_of_files(dict.fromkeys(itertools.chain.from_iterable(map(specs_of, config.data.used_tasks))))
 
     return {
-        "data": " ".join(rows.notes.digest for rows in data.training.values()),
-        "eval_data": " ".join(rows.notes.digest for rows in data.evaluation.values()),
+        "data": " ".join(rows.digest for rows in data.training.values()),
+        "eval_data": " ".join(rows.digest for rows in data.evaluation.values()),
         "reward": of_files(lambda task: task.rewards.reward),
         "tools": of_files(lambda task: task.episodes.tools),
         "env": of_files(lambda task: [task.episodes.env or ""]),

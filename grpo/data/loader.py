@@ -1,4 +1,4 @@
-"""Which prompts come next. The order follows from the seed, so one number says where a run is."""
+"""Which prompts come next. The order of each epoch is fixed, so one number says where a run is."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from grpo.data.prompts import BadPromptError, Prompt, Tokenizer
+from grpo.data.row_order import ROW_HASHES, Shuffle
 from grpo.data.row_store import SKIP_ADVICE, RowStore
 from megatron_bridge.errors import UserError
 from megatron_bridge.packing.sequence import Ids
@@ -29,6 +30,13 @@ class PromptSet:
     @property
     def scanned(self) -> Ids:
         return self.indices[:: len(self.indices) // SCAN + 1]
+
+    def hashes(self) -> np.ndarray:
+        """Returns what each row is known by, as an array of ROW_HASHES."""
+        hashes = np.empty(len(self.indices), ROW_HASHES)
+        hashes["key"] = self.rows.keys[self.indices]
+        hashes["digest"] = self.rows.digests[self.indices]
+        return hashes
 
     def get(self, index: int) -> Prompt | None:
         try:
@@ -79,9 +87,9 @@ class PromptSet:
 class DataLoader:
     """Each epoch visits every row once, in an order of its own. A step may span two epochs."""
 
-    def __init__(self, prompts: PromptSet, seed: int, position: int = 0) -> None:
+    def __init__(self, prompts: PromptSet, seed: int | Shuffle, position: int = 0) -> None:
         self.prompts = prompts
-        self.seed = seed
+        self.shuffle = seed if isinstance(seed, Shuffle) else Shuffle(seed=seed)
         self.position = position  # rows drawn so far, dropped ones included
         self.epoch = -1
         self.has_warned_of_long_prompts = False
@@ -114,5 +122,5 @@ class DataLoader:
         epoch, place = divmod(position, len(self.order))
         if epoch != self.epoch:
             self.epoch = epoch
-            self.order = np.random.default_rng([self.seed, epoch]).permutation(self.prompts.indices)
+            self.order = self.prompts.indices[self.shuffle.places(len(self.order), epoch)]
         return int(self.order[place])

@@ -6,6 +6,7 @@ Before each draw every set gains its share as credit. The one with the most is d
 
 from grpo.data.loader import DataLoader, PromptSet
 from grpo.data.prompts import Prompt
+from grpo.data.row_order import Shuffle
 from grpo.types import DataPosition
 
 IDS_OF_A_SET = 2**40  # a prompt's id is its set's place x this + its position in that set
@@ -13,12 +14,16 @@ IDS_OF_A_SET = 2**40  # a prompt's id is its set's place x this + its position i
 
 class MixtureLoader:
     def __init__(
-        self, sets: list[PromptSet], weights: tuple[float, ...], seed: int, positions: tuple[DataPosition, ...] = ()
+        self,
+        sets: list[PromptSet],
+        weights: tuple[float, ...],
+        shuffles: list[Shuffle],
+        positions: tuple[DataPosition, ...] = (),
     ) -> None:
         """Without weights, each row is as likely as any other."""
         weights = weights or tuple(len(prompts.indices) for prompts in sets)
         self.shares = [weight / sum(weights) for weight in weights]
-        self.loaders = [DataLoader(prompts, seed) for prompts in sets]
+        self.loaders = [DataLoader(prompts, shuffle) for prompts, shuffle in zip(sets, shuffles, strict=True)]
         self.credits = [0.0] * len(sets)
         self.go_to(positions)
 

@@ -1,32 +1,72 @@
-"""A run that resumes with other --data: each data set that it had before goes on where it was."""
+"""A run goes on where it was in each data set, though sets were moved, edited, renamed, added or removed."""
 
 import itertools
 from dataclasses import replace
 
-from grpo.config.task_settings import split_name
+import numpy as np
+
 from grpo.data.mixture_loader import IDS_OF_A_SET
-from grpo.types import DataPosition, SamplingState, TrainState
+from grpo.data.row_order import RowOrder, SetProgress, continued
+from grpo.types import DataPosition, TrainState
 
 
-def with_changed_data(state: TrainState, before: tuple[str, ...], now: tuple[str, ...]) -> TrainState:
-    """Both are values of --data. A set is known by its data, so it may get another name or place."""
-    new_places: dict[int, int] = {}  # by the old
-    for known_by in (split_name, _data_of):  # one file may be there under two names
-        for (old_place, old), (new_place, new) in itertools.product(enumerate(before), enumerate(now)):
-            if known_by(old) == known_by(new) and old_place not in new_places and new_place not in new_places.values():
-                new_places[old_place] = new_place
+def with_changed_data(
+    state: TrainState, before: list[RowOrder], now: list[RowOrder]
+) -> tuple[TrainState, list[RowOrder]]:
+    """Returns the state and the orders with which each set's epoch draws just the rows that it has not yet drawn."""
+    new_places = _new_places_of_sets(before, now)
+    has_the_same_sets = len(before) == len(now) == len(new_places)
+    is_unchanged = has_the_same_sets and all(
+        old == new and before[old].has_rows_of(now[new]) and before[old].shuffle.seed == now[new].shuffle.seed
+        for old, new in new_places.items()
+    )
+    unused = [divmod(prompt_id, IDS_OF_A_SET) for prompt_id in state.sampling.begun_anew().returned]
+
+    orders = list(now)
     positions = [DataPosition()] * len(now)
-    for old_place, position in enumerate(state.positions):
-        if old_place in new_places:
-            positions[new_places[old_place]] = DataPosition(rows=position.rows)
-
     returned = []
-    for prompt_id in state.sampling.begun_anew().returned:
-        old_place, row = divmod(prompt_id, IDS_OF_A_SET)
-        if old_place in new_places:
-            returned.append(new_places[old_place] * IDS_OF_A_SET + row)
-    return replace(state, positions=tuple(positions), sampling=SamplingState(returned=tuple(sorted(returned))))
+    for old, position in enumerate(state.positions):
+        if (new := new_places.get(old)) is None:
+            continue
+        of_this_set = [drawn_at for place, drawn_at in unused if place == old]
+        progress = continued(SetProgress(before[old], position.rows, of_this_set), now[new])
+        orders[new] = progress.order
+        positions[new] = DataPosition(rows=progress.position, credit=position.credit if has_the_same_sets else 0.0)
+        returned += [new * IDS_OF_A_SET + drawn_at for drawn_at in progress.unused]
+    if is_unchanged:  # the carried groups keep their ids, and so their tokens
+        return state, orders
+    sampling = replace(state.sampling.begun_anew(), returned=tuple(sorted(returned)))
+    return replace(state, positions=tuple(positions), sampling=sampling), orders
 
 
-def _data_of(value: str) -> str:
-    return split_name(value)[1]
+def _new_places_of_sets(before: list[RowOrder], now: list[RowOrder]) -> dict[int, int]:
+    """Returns them by the old places. A set is known by its rows, and where those don't tell, by its path and name."""
+    new_places: dict[int, int] = {}
+    for likeness in (_are_equal, _shared_prompts):  # the second is slower, and seldom has a pair left
+        candidates = []
+        for (old, was), (new, order) in itertools.product(enumerate(before), enumerate(now)):
+            if old not in new_places and new not in new_places.values():
+                share = likeness(was, order)
+                if share or (likeness is _shared_prompts and was.data == order.data):
+                    candidates.append(((share, was.name == order.name, was.data == order.data), old, new))
+        for _, old, new in sorted(candidates, key=lambda candidate: candidate[0], reverse=True):
+            if old not in new_places and new not in new_places.values():
+                new_places[old] = new
+    return new_places
+
+
+def _are_equal(one: RowOrder, other: RowOrder) -> float:
+    return float(one.has_rows_of(other))
+
+
+def _shared_prompts(one: RowOrder, other: RowOrder) -> float:
+    """Returns the share of the prompts of either that both have."""
+    keys = np.concatenate([_distinct(one.rows["key"]), _distinct(other.rows["key"])])
+    of_either = len(_distinct(keys))
+    return (len(keys) - of_either) / of_either
+
+
+def _distinct(keys: np.ndarray) -> np.ndarray:
+    """For millions of hashes, sorting is several times faster than `np.unique`."""
+    keys = np.sort(keys)
+    return np.append(keys[:1], keys[1:][keys[1:] != keys[:-1]])

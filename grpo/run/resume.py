@@ -6,11 +6,13 @@ import re
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from grpo.config.schema import SECTION_OF, Settings, flag
+from grpo.data.row_order import RowOrder
 from grpo.run.changed_data import with_changed_data
 from grpo.run.folder import RunFolder
+from grpo.run.moved_files import moved_settings
 from grpo.run.restart import (
     SettingChanges,
     check_start,
@@ -19,7 +21,8 @@ from grpo.run.restart import (
     mark_as_started,
     refuse_another_run,
 )
-from grpo.run.stored_state import CARRIED_FILES, state_of
+from grpo.run.run_data import RunData
+from grpo.run.stored_state import CARRIED_FILES, ROWS_FILE, read_row_orders, state_of
 from grpo.types import TrainState
 from megatron_bridge.checkpoint.manifest import DamagedCheckpointError, Manifest
 from megatron_bridge.errors import UserError
@@ -28,6 +31,7 @@ from megatron_bridge.parallel.world import World
 log = logging.getLogger(__name__)
 
 FREE_SECTIONS = ("layout", "libraries", "run")  # these don't change what is learned, so a change is not announced
+UNANNOUNCED_KEYS = ("model", "eval_every", "hub_revisions")  # another revision is announced by what it holds
 
 SAMPLING_SECTIONS = ("model", "data", "episodes", "sampling")
 
@@ -45,6 +49,7 @@ class FoundCheckpoint:
     settings: dict[str, Any]  # those in force when it was saved
     digests: dict[str, str]  # as TrainingInputs has them
     carried_files: list[Path]
+    orders: list[RowOrder]  # of each training set; none up to format 5
 
 
 def claim_folder(
@@ -94,32 +99,55 @@ def find_checkpoint(
     return None
 
 
+class ResumePoint(NamedTuple):
+    state: TrainState
+    changes: SettingChanges  # since the checkpoint
+    orders: list[RowOrder]  # of each training set
+
+
 def resume_state(
-    checkpoint: FoundCheckpoint | None, settings: Settings, digests: dict[str, str]
-) -> tuple[TrainState, SettingChanges]:
-    """Where to go on from, and the settings that have changed since."""
+    checkpoint: FoundCheckpoint | None, settings: Settings, digests: dict[str, str], data: RunData | None
+) -> ResumePoint:
+    """Returns where to go on from. A replay has no `data`."""
+    orders = data.orders(settings.sampling.seed) if data else []
     if checkpoint is None:
-        return TrainState(), {}
+        return ResumePoint(TrainState(), {}, orders)
     state = replace(checkpoint.state, skipped_in_a_row=0)
     log.info("Resuming after step %d, from %s", state.step, checkpoint.path)
     then = Settings().flat() | checkpoint.settings  # an older version saved fewer settings
-    changes = {}
-    for key, value in settings.flat().items():
-        if then[key] != value and SECTION_OF[key] not in FREE_SECTIONS and key not in ("model", "eval_every"):
-            changes[key] = (then[key], value)
-            log.info("From step %d on, %s is %s (it was %s)", state.step + 1, flag(key), value, then[key])
-    if "data" in changes:
-        state = with_changed_data(state, Settings.of({"data": then["data"]}).data.data, settings.data.data)
-    for key, digest in digests.items():
-        if key not in changes and checkpoint.digests.get(key, digest) != digest:
-            changes[f"{key} contents"] = (checkpoint.digests[key], digest)
-            log.warning("What %s holds has changed since step %d.", flag(key), state.step)
+    earlier_orders = checkpoint.orders
+    if data and not earlier_orders:
+        digests = digests | data.format_5_digests(checkpoint.digests)
+        earlier_orders = data.format_5_orders(then, checkpoint.digests)
+    changes = _announced_changes(then, settings.flat(), checkpoint.digests, digests, state.step)
+
     if any(_changes_evaluation(key.removesuffix(" contents"), settings) for key in changes):
         state = replace(state, comparable_since=state.step + 1)
-    if state.sampling.carried and any(_changes_sampling(key.removesuffix(" contents")) for key in changes):
-        log.info("The rollouts that were carried were sampled with other settings, so their prompts begin anew.")
+    if any(_changes_sampling(key.removesuffix(" contents")) for key in changes):
         state = replace(state, sampling=state.sampling.begun_anew())
-    return state, changes
+    if data:
+        state, orders = with_changed_data(state, earlier_orders, orders)
+    if checkpoint.state.sampling.carried and not state.sampling.carried:
+        log.info("The rollouts that were carried were sampled with other settings, so their prompts begin anew.")
+    return ResumePoint(state, changes, orders or earlier_orders)
+
+
+def _announced_changes(
+    then: dict[str, Any], now: dict[str, Any], digests_then: dict[str, str], digests: dict[str, str], step: int
+) -> SettingChanges:
+    moved = moved_settings(then, now, {key for key, digest in digests.items() if digests_then.get(key) == digest})
+    changes = {}
+    for key, value in now.items():
+        if key in moved:
+            log.info("%s holds what it did, and is now %s", flag(key), value)
+        elif then[key] != value and SECTION_OF[key] not in FREE_SECTIONS and key not in UNANNOUNCED_KEYS:
+            changes[key] = (then[key], value)
+            log.info("From step %d on, %s is %s (it was %s)", step + 1, flag(key), value, then[key])
+    for key, digest in digests.items():
+        if key not in changes and digests_then.get(key, digest) != digest:
+            changes[f"{key} contents"] = (digests_then[key], digest)
+            log.warning("What %s holds has changed since step %d.", flag(key), step)
+    return changes
 
 
 def _changes_sampling(key: str) -> bool:
@@ -145,6 +173,7 @@ def _verified(path: Path, world: World, identity: dict[str, Any]) -> FoundCheckp
         settings=info["settings"],
         digests=info.get("digests", {}),
         carried_files=[path / name for name in manifest.files if Path(name).match(CARRIED_FILES)],
+        orders=read_row_orders(path / ROWS_FILE) if ROWS_FILE in manifest.files else [],
     )
 
 

@@ -1,16 +1,23 @@
-"""A run's progress in a checkpoint: the manifest has the counts, and each rank writes its carried rollouts."""
+"""A run's progress in a checkpoint: the manifest has the counts, each rank writes its carried rollouts, and
+rank 0 writes the hashes and the order of the data's rows.
+"""
 
+import io
 import itertools
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from grpo.data.row_order import RowOrder, Shuffle
 from grpo.rollout.records import from_line, to_line, to_record
 from grpo.types import CarriedGroup, DataPosition, Forecast, Rollout, SamplingState, TrainState
 from megatron_bridge.parallel.world import World
 from megatron_bridge.spec.architecture import Architecture
 
 CARRIED_FILES = "carried_*.jsonl"
+ROWS_FILE = "rows.npz"
 
 
 def progress_entry(state: TrainState) -> dict[str, Any]:
@@ -36,6 +43,48 @@ def state_of(entry: dict[str, Any]) -> TrainState:
         carried=tuple(CarriedGroup(*group) for group in sampling.get("carried", ())),
     )
     return replace(TrainState(**entry), sampling=sampling_state)
+
+
+def state_files(state: TrainState, orders: list[RowOrder], rank: int) -> dict[str, bytes]:
+    """Returns what this rank writes beside its tensors, by the file's name."""
+    files = carried_files(state.sampling.rollouts, rank)
+    if rank == 0 and orders:
+        files[ROWS_FILE] = _rows_file(orders)
+    return files
+
+
+def _rows_file(orders: list[RowOrder]) -> bytes:
+    arrays: dict[str, Any] = {"names": [order.name for order in orders]}
+    for place, order in enumerate(orders):
+        arrays[f"{place}/data"] = order.data
+        arrays[f"{place}/rows"] = order.rows
+        arrays[f"{place}/removed"] = order.removed
+        arrays[f"{place}/seed"] = str(order.shuffle.seed)  # it may have over 64 bits
+        arrays[f"{place}/changed_epoch"] = order.shuffle.changed_epoch
+        arrays[f"{place}/drawn_first"] = order.shuffle.drawn_first.astype(np.min_scalar_type(len(order.rows)))
+    stream = io.BytesIO()
+    np.savez(stream, allow_pickle=False, **arrays)
+    return stream.getvalue()
+
+
+def read_row_orders(file: Path) -> list[RowOrder]:
+    orders = []
+    with np.load(file, allow_pickle=False) as arrays:
+        for place, name in enumerate(arrays["names"].tolist()):
+            shuffle = Shuffle(
+                seed=int(arrays[f"{place}/seed"].item()),
+                changed_epoch=arrays[f"{place}/changed_epoch"].item(),
+                drawn_first=arrays[f"{place}/drawn_first"].astype(np.int64),
+            )
+            order = RowOrder(
+                name=name,
+                data=arrays[f"{place}/data"].item(),
+                rows=arrays[f"{place}/rows"],
+                shuffle=shuffle,
+                removed=arrays[f"{place}/removed"],
+            )
+            orders.append(order)
+    return orders
 
 
 def carried_files(rollouts: tuple[Rollout, ...], rank: int) -> dict[str, bytes]:

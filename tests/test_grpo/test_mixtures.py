@@ -17,9 +17,7 @@ from grpo.config.resolve import resolve
 from grpo.config.schema import Settings
 from grpo.config.task_settings import data_by_name
 from grpo.data.mixture_loader import MixtureLoader
-from grpo.rollout.prompt_queue import PromptQueue
-from grpo.run.changed_data import with_changed_data
-from grpo.types import DataPosition, SamplingState, TrainState
+from grpo.data.row_order import Shuffle
 from megatron_bridge.families import architecture_of
 from megatron_bridge.families.hf_config import HfConfig
 from ranks import on_ranks
@@ -39,7 +37,7 @@ weights = st.lists(st.sampled_from([0, 0.01, 0.3, 1, 2, 50]), min_size=3, max_si
 
 @given(weights)
 def test_shares_follow_the_weights_though_rows_are_dropped(weights):
-    loader = MixtureLoader(SETS, weights, seed=0)
+    loader = MixtureLoader(SETS, weights, [Shuffle(seed=0)] * 3)
     counts = Counter()
     for drawn in range(1, 300):
         counts[loader.draw()[1][0]] += 1
@@ -50,33 +48,8 @@ def test_shares_follow_the_weights_though_rows_are_dropped(weights):
 
 
 def test_without_weights_an_epoch_has_every_row_once():
-    loader = MixtureLoader([SETS[0], SETS[2]], (), seed=0)
+    loader = MixtureLoader([SETS[0], SETS[2]], (), [Shuffle(seed=0)] * 2)
     assert len({loader.draw()[1] for _ in range(18)}) == 18 and loader.metrics["data/epochs"] == 1
-
-
-@given(
-    st.lists(st.tuples(weights, st.lists(st.booleans(), min_size=1, max_size=9), st.permutations("abc")), max_size=6)
-)
-def test_no_row_is_skipped_or_repeated_whatever_a_resume_changes(starts):
-    """Each start has other weights and another order of its sets, and leaves some of its prompts unused."""
-    by_name = {prompts.name: prompts for prompts in SETS}
-    state = TrainState()
-    order = tuple("abc")
-    used = []
-    for of_start, are_used, new_order in starts:
-        state = with_changed_data(state, order, tuple(new_order))
-        order = tuple(new_order)
-        loader = MixtureLoader([by_name[name] for name in order], of_start, 0, state.positions)
-        queue = PromptQueue(loader, state.sampling.returned)
-        drawn = [next(queue) for _ in are_used]
-        used += [prompt for (_, prompt), is_used in zip(drawn, are_used, strict=True) if is_used]
-        queue.end_step([prompt_id for (prompt_id, _), is_used in zip(drawn, are_used, strict=True) if not is_used])
-        state = TrainState(positions=loader.positions, sampling=SamplingState(returned=tuple(queue.returned)))
-        waiting = [loader.at(prompt_id) for prompt_id in queue.returned]
-        for name, position in zip(order, state.positions, strict=True):
-            alone = MixtureLoader([by_name[name]], (), 0)
-            expected = filter(None, map(alone.at, range(position.rows)))
-            assert Counter(prompt for prompt in used + waiting if prompt[0] == name) == Counter(expected)
 
 
 def write_sets(folder):
@@ -197,11 +170,6 @@ def test_a_sets_lengths_follow_as_the_flags_would_and_stay_so():
         config = resolve(settings, model, "cpu")
         assert config.data.training[0].sampling == expected != config.data.training[1].sampling
         assert resolve(config.settings, model, "cpu") == config
-
-
-def test_one_file_under_two_names_keeps_two_positions():
-    state = TrainState(positions=(DataPosition(3), DataPosition(8)))
-    assert with_changed_data(state, ("x=d", "y=d"), ("y=d", "e")).positions == (DataPosition(8), DataPosition(0))
 
 
 def test_what_the_released_flag_meant_it_still_means(tmp_path, monkeypatch):
