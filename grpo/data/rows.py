@@ -128,7 +128,7 @@ class ColumnChoice:
         if self.prompts_may_be_empty and not "".join(asked).strip():  # the other columns then set the task
             asked = [ascii(columns) if columns else place]
         key_without_input = _key_of([instruction, *asked[1:]]) if instruction else 0
-        digest = _hash_of(ascii((as_written, sorted(columns.items()), tools, demonstration)))
+        digest = _digest_of(columns, as_written, tools, demonstration)
         return Row(prompt, columns, tools, _key_of(asked), place, demonstration, digest, key_without_input)
 
     def _template_values(
@@ -229,11 +229,17 @@ def _alpaca_input(columns: Mapping[str, Any]) -> str:
 
 
 def _key_of(texts: list[str]) -> int:
-    words = " ".join(texts).casefold().split()
-    if not words:
+    text = " ".join(texts).casefold().strip()
+    if "  " in text or not text.isprintable():  # a space is the only printable whitespace
+        text = " ".join(text.split())
+    if not text:
         raise ValueError("the prompt is empty. Fill it in")
-    return _hash_of(" ".join(words))
-
-
-def _hash_of(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def _digest_of(columns: Mapping[str, Any], *others: Any) -> int:
+    """The order of the columns does not count. Text is hashed as it is, since `ascii` takes long to copy it."""
+    names = sorted(columns)
+    values = (*map(columns.get, names), *others)
+    parts = names + [value if type(value) is str else f"\1{value!a}" for value in values]
+    return int.from_bytes(hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).digest()[:8])

@@ -3,6 +3,7 @@
 import bz2
 import csv
 import gzip
+import hashlib
 import io
 import json
 import lzma
@@ -418,6 +419,13 @@ def test_alpacas_instruction_and_input_are_both_in_the_prompt(tmp_path, settings
     file = save(tmp_path / "d.json", json.dumps(records))
     assert read(file, **settings) == list(zip(prompts, "375", strict=True))
     assert len(set(open_rows(str(file), DataSettings(**settings)).keys)) == len(set(prompts))
+
+
+@given(st.text("aA \t\n\x1c\x85\xa0\u2003\u00df", max_size=8).map("{0}x{0}".format))
+def test_a_prompts_key_is_the_hash_of_its_words(prompt):
+    words = " ".join(prompt.casefold().split())
+    expected = int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest())
+    assert ColumnChoice().row({"prompt": prompt}).key == expected
 
 
 def test_alpacas_history_is_refused_by_name():
