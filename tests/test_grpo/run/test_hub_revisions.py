@@ -6,6 +6,7 @@ from collections import Counter
 from functools import partial
 
 import pytest
+import yaml
 from safetensors.torch import save
 
 import mock_hub
@@ -19,6 +20,8 @@ from megatron_bridge.parallel.world import World
 from ranks import on_ranks
 
 ONLINE = dict(model="team/policy", teacher="team/teacher", reference="team/reference", kl_coef=0.1, data="team/sums")
+FILES = [dict(split=split, path=f"{split}.jsonl") for split in ("train", "test")]
+CONFIGS = [dict(config_name="main", data_files=FILES, default=True), dict(config_name="small", data_files=FILES[1:])]
 
 
 @pytest.fixture
@@ -33,7 +36,7 @@ def publish(hub, model, edition):
     files = {file.name: file.read_bytes() for file in model.iterdir()}
     files["model.safetensors"] = save({name: edition * t for name, t in runs.tensors(model).items()}, {"format": "pt"})
     commits = {ONLINE[role]: hub.publish(ONLINE[role], files) for role in ("model", "teacher", "reference")}
-    data = {"README.md": b"Sums"}
+    data = {"README.md": f"---\n{yaml.safe_dump(dict(configs=CONFIGS))}---\n".encode()}
     for split in ("train", "test"):
         rows = [
             json.dumps(dict(prompt=f"Edition {edition}, {split} {n}", answer="1", completion="1")) for n in range(8)
@@ -52,7 +55,7 @@ def launched(values):
 
 def launch_on_a_rank(address, home):
     mock_hub.use(address, home)
-    found = launched(ONLINE | dict(eval_data="team/sums@test[2:5]"))
+    found = launched(ONLINE | dict(eval_data="team/sums:small@test[2:5]"))
     World.join().barrier()  # the ranks still find each other
     return found
 
@@ -135,3 +138,7 @@ def test_offline_what_was_prefetched_works_and_the_rest_names_prefetch(hub, mode
     for message in refusals:
         assert "has not been fetched" in message and "HF_HUB_OFFLINE" in message and "--prefetch" in message
     assert 'Unknown split "tset"' in no_split and "Did you mean datasets/team/sums?" in no_key
+
+    # As another program, or an earlier release, leaves the cache.
+    shutil.rmtree(tmp_path / "datasets" / "megatron-grpo")
+    assert on_ranks(1, launch_offline, hub.address, tmp_path, [{}]) == [[fetched]]
