@@ -191,7 +191,7 @@ def _build_loop(
     if mixture:
         mixture.set_date(began)
     digests = launch.digests
-    state, changes = resume_state(checkpoint, config.settings, digests)
+    state, changes, orders = resume_state(checkpoint, config.settings, digests, mixture.data if mixture else None)
     start_log = None
     if world.rank == 0:
         start_log = StartLog(folder, process.started, state.step)
@@ -226,7 +226,7 @@ def _build_loop(
     generator: RolloutGenerator
     if isinstance(launch.rollouts_from, Mixture):
         training = [task.prompts for task in launch.rollouts_from.training]
-        loader = MixtureLoader(training, config.data.weights, config.generation.training.seed, state.positions)
+        loader = MixtureLoader(training, config.data.weights, [order.shuffle for order in orders], state.positions)
         held_out = [task.prompts for task in launch.rollouts_from.evaluation if config.data.evaluates]
         if engine is None:
             generator = DemonstrationGenerator(config, loader, held_out, trainer.model)
@@ -249,7 +249,8 @@ def _build_loop(
         info["held_out"] = mixture.split.held_out.tolist()
     if launch.source.chat_template:
         info["chat_template"] = launch.source.chat_template  # for grpo-export
-    checkpoints = closing.enter_context(contextlib.closing(CheckpointManager(folder, trainer, store, config.run, info)))
+    checkpoints = CheckpointManager(folder, trainer, store, config.run, info, orders)
+    closing.callback(checkpoints.close)
     if checkpoint:
         with showing_progress("Loading the checkpoint"):
             checkpoints.load(checkpoint)

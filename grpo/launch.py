@@ -31,6 +31,7 @@ from grpo.planner.plan import Choice, Plan
 from grpo.rollout.replay import Replay
 from grpo.rollout.vllm.rules import check_engine
 from grpo.run.folder import RunFolder
+from grpo.run.hub_revisions import agreed_revisions, revisions_of, with_revisions
 from grpo.run.output_file import check_output_file
 from grpo.run.own_settings import with_the_runs_own_settings
 from grpo.run.restart import (
@@ -60,6 +61,7 @@ GENERATION_KEYS = {key for key, section in SECTION_OF.items() if section in GENE
     "data_weights",
 }
 GENERATION_KEYS |= {"model", "model_overrides", "dtype", "router_replay", "rollout_tp", "rollout_fp8", "vllm_args"}
+GENERATION_KEYS |= {"hub_revisions"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +133,7 @@ def with_default_model(values: dict[str, Any], machine: Machine, is_a_plan: bool
 
 def prepare_training(settings: Settings, machine: Machine, objects: PythonObjects) -> TrainingLaunch:
     """The cheapest checks come first."""
+    settings = with_revisions(settings, agreed_revisions(settings, "model"))
     model = read_architecture(settings)
     code = TaskCode(objects)
     settings = with_episode_defaults(settings, code)
@@ -141,6 +144,7 @@ def prepare_training(settings: Settings, machine: Machine, objects: PythonObject
     check_installation(config, machine.device)
     choice = Choice(layout, config.model.recompute, config.engine.tp)
     plan = admitted(Planner(config, model, hardware_of(machine), others), choice)
+    config = replace(config, settings=with_revisions(config.settings, agreed_revisions(settings, "data")))
     inputs = _open_inputs(config, layout, machine.device, code, functions, objects)
     if inputs.source.architecture.tied != model.tied:
         plan = admitted(Planner(config, inputs.source.architecture, hardware_of(machine), others), choice)
@@ -152,6 +156,7 @@ def check_without_starting(settings: Settings, machine: Machine | None, may_down
 
     Returns None if something would have to be downloaded first.
     """
+    settings = with_revisions(settings, revisions_of(settings, "model" if may_download else None))
     model = read_architecture(settings)
     code = TaskCode(PythonObjects())
     settings = with_episode_defaults(settings, code)
@@ -199,11 +204,13 @@ def prepare_generation(
         check_output_file(file, [split_name(value)[1] for value in settings.data.data])
     if rows is not None and rows < 1:
         raise UserError(f"--rows must be 1 or more, not {rows}.")
+    settings = with_revisions(settings, agreed_revisions(settings, "model"))
     model = read_architecture(settings)
     code = TaskCode(objects)
     settings = with_episode_defaults(_without_settings_of_other_sets(settings), code)
     config = resolve(settings, model, machine.device)
     check_engine(config, model, machine)
+    config = replace(config, settings=with_revisions(config.settings, agreed_revisions(settings, "data")))
     data = open_rewards_and_data(config, code, objects)
     source = open_source(config.settings)
     mixture = open_mixture(config, source, code, data, history=None)
@@ -226,7 +233,8 @@ def _without_settings_of_other_sets(settings: Settings) -> Settings:
 
 def read_architecture(settings: Settings) -> Architecture:
     """From config.json alone, so no weight is fetched."""
-    return architecture_of(HfConfig(read_config(settings.model.model, settings.model.model_overrides)))
+    revision = settings.run.hub_revisions.get(settings.model.model)
+    return architecture_of(HfConfig(read_config(settings.model.model, settings.model.model_overrides, revision)))
 
 
 def open_source(settings: Settings, fingerprint: str | None = None) -> Source:
@@ -234,7 +242,8 @@ def open_source(settings: Settings, fingerprint: str | None = None) -> Source:
     if file and not settings.data.chat_template:
         raise UserError("Both --chat-template-file and --no-chat-template are given. Keep one.")
     template = read_chat_template(Path(file)) if file else None
-    source = Source.open(settings.model.model, settings.model.model_overrides, fingerprint)
+    revision = settings.run.hub_revisions.get(settings.model.model)
+    source = Source.open(settings.model.model, settings.model.model_overrides, fingerprint, revision)
     return replace(source, chat_template=template)
 
 

@@ -21,7 +21,7 @@ def read_other_architectures(config: Config) -> dict[str, Architecture]:
     architectures = {}
     for role, name in config.other_models.items():
         with _naming(role):
-            model = architecture_of(HfConfig(read_config(name, {})))
+            model = architecture_of(HfConfig(read_config(name, {}, config.settings.run.hub_revisions.get(name))))
         if model.context < config.longest_trained:
             raise UserError(
                 f"{flag(role)} {name} has a context of {model.context} tokens, and would have to score "
@@ -36,7 +36,7 @@ def open_other_sources(config: Config, policy: Source) -> dict[str, Source]:
     sources: dict[str, Source] = {}
     for role, name in config.other_models.items():
         with _naming(role):
-            other = Source.open(name)
+            other = Source.open(name, revision=config.settings.run.hub_revisions.get(name))
             own_tokenizer = load_tokenizer(policy.folder)
             other_tokenizer = load_tokenizer(other.folder)
             _check_vocabulary(other, other_tokenizer.get_vocab(), policy, own_tokenizer.get_vocab())

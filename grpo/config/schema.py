@@ -341,6 +341,9 @@ class RunSettings(Section):
     """Train on the saved rollouts in this folder, one file a step, without vLLM."""
     resume_from: str | None = None
     """A checkpoint of another run to branch from, if --output has none of its own."""
+    hub_revisions: dict[str, str] = {}
+    """The commit, branch or tag of a hub model or data set, as in '{OWNER/NAME: v2, datasets/OWNER/NAME: main}'.
+    Default: those that the run began with."""
     save_every: NonNegativeInt = 10
     """Steps between checkpoints; 0 for none. The last step is saved too."""
     keep_last: PositiveInt = 3

@@ -27,7 +27,7 @@ from megatron_bridge.errors import UserError
 from megatron_bridge.long_wait import showing_progress
 
 IN_MEMORY = 4 << 20  # bytes of data that each rank may simply hold
-CACHE_FORMAT = 4
+CACHE_FORMAT = 5
 ROWS_IN_A_BATCH = 1024
 ARITHMETIC = "builtin:arithmetic"
 BLANK = "builtin:blank"  # for an environment that makes up its own tasks

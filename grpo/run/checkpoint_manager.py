@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config.parts import RunConfig
+from grpo.data.row_order import RowOrder
 from grpo.run.choosing import best_steps
 from grpo.run.folder import RunFolder
 from grpo.run.resume import FoundCheckpoint
 from grpo.run.rollout_store import RolloutStore
-from grpo.run.stored_state import CARRIED_FILES, carried_files, progress_entry
+from grpo.run.stored_state import CARRIED_FILES, ROWS_FILE, progress_entry, state_files
 from grpo.types import TrainState
 from megatron_bridge.checkpoint.load import CheckpointReader
 from megatron_bridge.checkpoint.manifest import MANIFEST, METADATA
@@ -25,15 +26,22 @@ class CheckpointManager:
     """All ranks call each method."""
 
     def __init__(
-        self, folder: RunFolder, trainer: Trainer, store: RolloutStore, config: RunConfig, info: dict[str, Any]
+        self,
+        folder: RunFolder,
+        trainer: Trainer,
+        store: RolloutStore,
+        config: RunConfig,
+        info: dict[str, Any],
+        orders: list[RowOrder],
     ) -> None:
-        """`info` goes into every checkpoint."""
+        """`info` and `orders` go into every checkpoint."""
         self.folder = folder
         self.optimizer = trainer.optimizer
         self.optimizer_state = trainer.optimizer_state
         self.store = store
         self.config = config
         self.info = info
+        self.orders = orders
         model = trainer.model
         self.saver = CheckpointSaver(model.world, self.optimizer.state(copies=False), model.table.tensors)
         self.last_saved_step: int | None = None  # in this folder
@@ -62,7 +70,7 @@ class CheckpointManager:
         self.saver.write(
             self.folder.checkpoint_of(state.step),
             {**self.info, "progress": progress_entry(state)},
-            other_files=partial(carried_files, state.sampling.rollouts, self.saver.world.rank),
+            other_files=partial(state_files, state, self.orders, self.saver.world.rank),
             **callbacks,
         )
         self.last_saved_step = state.step
@@ -103,5 +111,5 @@ class CheckpointManager:
     def _keep_users_files(self, checkpoint: Path) -> None:
         aside = self.folder.new_earlier()
         for entry in list(checkpoint.iterdir()):
-            if not any(map(entry.match, (MANIFEST, METADATA, "*.distcp", CARRIED_FILES))):
+            if not any(map(entry.match, (MANIFEST, METADATA, "*.distcp", CARRIED_FILES, ROWS_FILE))):
                 self.folder.move_aside(entry, aside)

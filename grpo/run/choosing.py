@@ -73,7 +73,9 @@ def open_source_of(checkpoint: Path, model: str | None) -> Source:
         raise UserError(f"The checkpoint is damaged: {damage}. Give another --step.")
     settings = manifest.info["settings"]
     identity = manifest.info["identity"]
-    source = Source.open(model or settings["model"], settings["model_overrides"], identity["fingerprint"])
+    model = model or settings["model"]
+    revision = settings.get("hub_revisions", {}).get(model)
+    source = Source.open(model, settings["model_overrides"], identity["fingerprint"], revision)
     if any(identity.get(key, value) != value for key, value in source.fingerprints.items()):
         raise UserError(f"{source.folder} is not the model that this run started from. Give that one as --model.")
     return source

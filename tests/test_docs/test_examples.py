@@ -23,7 +23,6 @@ import shutil
 import sys
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 
@@ -185,7 +184,7 @@ def hubs(tmp_path_factory):
 
 def in_checkout(folder, environment, call):
     """On a rank. `call` is one of our commands, or else the name of a script."""
-    from test_grpo.test_recipes import load_dataset
+    from test_grpo.test_recipes import in_the_place_of_the_hub
 
     os.chdir(folder)
     os.environ.update(environment)
@@ -195,7 +194,7 @@ def in_checkout(folder, environment, call):
     sys.argv = [call.command, *call.argv]
     is_on_the_hub = "--recipe" in call.argv and "demo" not in call.argv and "--plan" not in call.argv
     if is_on_the_hub:
-        mock.patch("datasets.load_dataset", load_dataset).start()
+        in_the_place_of_the_hub().start()
     importlib.import_module(command_modules()[call.command]).main()
 
 

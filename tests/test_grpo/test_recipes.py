@@ -9,6 +9,7 @@ import grpo
 import runs
 from architectures import RECIPE_GPUS, write_config
 from grpo.config.yaml_files import RECIPES, read_recipe
+from grpo.data.hub_data import HubData
 from grpo.rewards import math_reward
 from ranks import on_ranks
 
@@ -92,17 +93,20 @@ HUB = {
 }
 
 
-def load_dataset(path, name, split):
-    """In the place of the hub."""
+def load_from_the_hub(data, _revision):
     import datasets
 
-    make_row, numbers = HUB[path, name]
+    make_row, numbers = HUB[data.repository, data.config]
     splits = {key: datasets.Dataset.from_list([*map(make_row, numbers[key])]) for key in numbers}
-    return splits[split] if split else datasets.DatasetDict(splits)
+    return splits[data.split] if data.split else datasets.DatasetDict(splits)
+
+
+def in_the_place_of_the_hub():
+    return mock.patch.multiple(HubData, load=load_from_the_hub, commit=lambda _data, _revision: "0" * 40)
 
 
 def take_a_step(recipe, changes):
-    with mock.patch("datasets.load_dataset", load_dataset):
+    with in_the_place_of_the_hub():
         return grpo.train(recipe=recipe, **changes).metrics
 
 
