@@ -62,6 +62,7 @@ GENERATION_KEYS = {key for key, section in SECTION_OF.items() if section in GENE
 }
 GENERATION_KEYS |= {"model", "model_overrides", "dtype", "router_replay", "rollout_tp", "rollout_fp8", "vllm_args"}
 GENERATION_KEYS |= {"hub_revisions"}
+GENERATION_KEYS |= {"hub_revisions"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ import traceback
 import weakref
 from typing import NoReturn
 
+from grpo.config.secrets import without_secrets
 from megatron_bridge.errors import UserError, printable
 
 STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
@@ -19,7 +20,7 @@ INTERRUPTED_STATUS = 130
 def explain(error: BaseException, rank: int) -> tuple[int, str]:
     """Return the exit status and the message."""
     if isinstance(error, UserError):
-        return USER_ERROR_STATUS, printable(str(error))
+        return USER_ERROR_STATUS, printable(without_secrets(str(error)))
     if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
         text = f"{error.filename!s:.80}... is too long for a path. Check the flag that has it."
         return USER_ERROR_STATUS, printable(text)
@@ -28,7 +29,8 @@ def explain(error: BaseException, rank: int) -> tuple[int, str]:
             f"{error.filename or 'A file'} can't be written or read ({error.strerror}). Checkpoints are untouched. "
             "Free some space or mend the permissions, then start the same command again."
         )
-    return FAILURE_STATUS, printable(f"Rank {rank} failed.\n{''.join(traceback.format_exception(error)).rstrip()}")
+    trace = without_secrets("".join(traceback.format_exception(error)).rstrip())
+    return FAILURE_STATUS, printable(f"Rank {rank} failed.\n{trace}")
 
 
 def exit_now(status: int) -> NoReturn:

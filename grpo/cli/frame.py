@@ -26,8 +26,6 @@ def run_command(parser: Parser, argv: list[str] | None, command: Command) -> NoR
     try:
         flags = parser.read(argv)
         process = OwnedProcess()
-        if overridden := flags.pop("overridden", None):
-            log.warning("%s is overridden by a later --data. For a mixture, write --data A B.", overridden)
         command(flags, process)
     except KeyboardInterrupt:
         status = INTERRUPTED_STATUS

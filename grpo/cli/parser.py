@@ -93,13 +93,6 @@ class Parser(argparse.ArgumentParser):
                     group.add_argument(flag(key), default=argparse.SUPPRESS, help=_help(setting), **_form(key, setting))
 
 
-class _Overriding(argparse.Action):
-    def __call__(self, _parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
-        if earlier := getattr(namespace, self.dest, None):
-            namespace.overridden = f"{option} {' '.join(earlier)}"
-        setattr(namespace, self.dest, values)
-
-
 def _form(key: str, setting: FieldInfo) -> dict[str, Any]:
     """How argparse is to read it. Values stay text, which pydantic converts."""
     kinds = (setting.annotation, *typing.get_args(setting.annotation))
@@ -116,8 +109,6 @@ def _form(key: str, setting: FieldInfo) -> dict[str, Any]:
         form["metavar"] = "N"
     if isinstance(setting.default, tuple):
         form |= {"nargs": "+", "action": "extend"}
-    if key == "data":  # it was released as a flag of one value, which a later one overrides
-        form["action"] = _Overriding
     return form
 
 

@@ -60,7 +60,7 @@ class RowStore:
         self.cells = table.column("row")
         self.keys: np.ndarray = table.column("key").to_numpy()  # of each row's prompt
         self.digests: np.ndarray = table.column("digest").to_numpy()  # of all that each row holds
-        self.keys_without_input = table.column("key_without_input")  # see Row
+        self.format_5_keys = table.column("format_5_key")  # see Row
         self.is_current = reader.schema.metadata[b"version"].decode() == located.version
         _, metadata = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
         self.notes = ConversionNotes(**json.loads(metadata[b"notes"]))
@@ -144,9 +144,7 @@ class _Conversion:
     notes: ConversionNotes = field(default_factory=ConversionNotes)
 
     def write(self, sink: Any) -> None:
-        types = {"row": pyarrow.large_binary()} | dict.fromkeys(
-            ("key", "digest", "key_without_input"), pyarrow.uint64()
-        )
+        types = {"row": pyarrow.large_binary()} | dict.fromkeys(("key", "digest", "format_5_key"), pyarrow.uint64())
         schema = pyarrow.schema(types, metadata={"version": self.located.version})
         with pyarrow.ipc.new_file(sink, schema) as writer:
             for cells_and_hashes in itertools.batched(self._cells_and_hashes(), ROWS_IN_A_BATCH):
@@ -170,7 +168,7 @@ class _Conversion:
                 self._note_columns(row, first_place)
                 first_place = first_place or place
                 self.rows += 1
-                yield cell, row.key, row.digest, row.key_without_input
+                yield cell, row.key, row.digest, row.format_5_key
         for name in self.columns.possible_placeholders:
             if place := self.notes.missing_columns.get(name, ""):
                 raise UserError(f"{place}: there is no '{name}', which --prompt-template uses in other rows. Add it.")

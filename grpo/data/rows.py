@@ -17,6 +17,7 @@ from grpo.data.messages import (
     check_size,
     checked_prompt,
     checked_text,
+    is_chat,
     tools_of,
     with_system_column,
 )
@@ -45,7 +46,8 @@ class Row(NamedTuple):
     place: str = ""  # its file and line
     demonstration: Messages | None = None  # with --sft: what follows the prompt, from the assistant's first message on
     digest: int = 0  # a hash of all that the model or a reward would see of it, whatever the template
-    key_without_input: int = 0  # up to format 5, the key of an Alpaca row was that of its instruction alone
+    # Its key up to format 5, if that was another: without Alpaca's input, and with a message's text parts run together.
+    format_5_key: int = 0
 
 
 @dataclass(frozen=True)
@@ -127,9 +129,11 @@ class ColumnChoice:
             columns["answer"] = answer
         if self.prompts_may_be_empty and not "".join(asked).strip():  # the other columns then set the task
             asked = [ascii(columns) if columns else place]
-        key_without_input = _key_of([instruction, *asked[1:]]) if instruction else 0
+        format_5_key = _key_of([instruction, *asked[1:]]) if instruction else 0
+        if run_together := _with_parts_run_together(record):
+            format_5_key = self.row(run_together, place).key
         digest = _digest_of(columns, as_written, tools, demonstration)
-        return Row(prompt, columns, tools, _key_of(asked), place, demonstration, digest, key_without_input)
+        return Row(prompt, columns, tools, _key_of(asked), place, demonstration, digest, format_5_key)
 
     def _template_values(
         self, template: PromptTemplate, prompt_column: str | None, columns: Mapping[str, Any]
@@ -226,6 +230,23 @@ def _alpaca_input(columns: Mapping[str, Any]) -> str:
         return ""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return checked_text("input", text) if text.strip() else ""
+
+
+def _with_parts_run_together(record: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns None if no message has several text parts."""
+
+    def has_parts(message: dict[str, Any]) -> bool:
+        parts = message.get("content")
+        return isinstance(parts, list) and len(parts) > 1 and all(isinstance(part, dict) for part in parts)
+
+    def run_together(message: dict[str, Any]) -> dict[str, Any]:
+        return message | {"content": "".join(str(part.get("text")) for part in message["content"])}
+
+    changed = {}
+    for name, value in record.items():
+        if is_chat(value) and any(map(has_parts, value)):
+            changed[name] = [run_together(message) if has_parts(message) else message for message in value]
+    return record | changed if changed else None
 
 
 def _key_of(texts: list[str]) -> int:

@@ -20,6 +20,7 @@ from grpo.data.held_out import (
     RowSplit,
     SplitRecord,
     first_at_random,
+    no_keys,
     split_as_in_format_1,
     split_rows,
     usual_count,
@@ -171,7 +172,7 @@ def _checked_split(data: OpenedData, config: DataConfig, earlier: SplitRecord) -
         task.name for task in config.training if _sets_rows_aside(task.data, bool(data.evaluation), config.evaluates)
     ]
     for rows in (*data.training.values(), *data.evaluation.values()):
-        earlier = _with_whole_alpaca_keys(earlier, rows)
+        earlier = _with_todays_keys(earlier, rows)
     readings: list[str] = []
     for task in config.training:
         reading = (task.data, task.reading.prompt_column or "", task.reading.prompt_template or "")
@@ -181,9 +182,11 @@ def _checked_split(data: OpenedData, config: DataConfig, earlier: SplitRecord) -
     is_mixture = len(config.training) > 1
     added = [task.name for task in config.training if is_mixture and _is_added(task, data, earlier)]
     earlier = replace(earlier, reading=tuple(readings))
-    (first_name, first), *others = data.training.items()
-    if earlier.format_1_digest and not others and earlier.format_1_digest == first.format_5_digest:
-        split = split_as_in_format_1(first_name, len(first), evaluation_keys, config.evaluation_rows, earlier)
+    if earlier.format_1_digest and [rows.format_5_digest for rows in data.training.values()] == [
+        earlier.format_1_digest
+    ]:
+        ((name, rows),) = data.training.items()
+        split = split_as_in_format_1(name, len(rows), evaluation_keys, config.evaluation_rows, earlier)
     else:
         split = split_rows(training_keys, evaluation_keys, config.evaluation_rows, setting_aside, added, earlier)
 
@@ -200,7 +203,7 @@ def _checked_split(data: OpenedData, config: DataConfig, earlier: SplitRecord) -
     if config.evaluates and not all(map(len, (split.evaluation | split.set_aside).values())):
         raise UserError(
             "This run has had all these prompts among its training data, so none can be held out now. "
-            "Give --eval-data with new prompts, or --eval-every 0, or a new --output."
+            "Give --eval-data with new prompts. To train on without them, give --eval-every 0 or a new --output."
         )
     fewest = min(map(len, split.set_aside.values()), default=0)
     if config.evaluates and 0 < fewest < config.evaluation_rows:
@@ -215,11 +218,11 @@ def _is_added(task: TaskConfig, data: OpenedData, earlier: SplitRecord) -> bool:
     return bool(np.isin(data.training[task.name].keys, earlier.training).mean() <= 0.5)
 
 
-def _with_whole_alpaca_keys(earlier: SplitRecord, rows: RowStore) -> SplitRecord:
-    """Keeps each row on its side in a run that knew Alpaca's rows by their instruction alone."""
+def _with_todays_keys(earlier: SplitRecord, rows: RowStore) -> SplitRecord:
+    """Keeps each row on its side in a run that knew it by another key: see `Row.format_5_key`."""
     if not len(earlier.held_out) + len(earlier.training):
         return earlier
-    old_keys = rows.keys_without_input.to_numpy()
+    old_keys = rows.format_5_keys.to_numpy()
     if not old_keys.any():
         return earlier
     is_new = ~np.isin(rows.keys, earlier.held_out) & ~np.isin(rows.keys, earlier.training)
@@ -244,8 +247,10 @@ def _announce_overlap(data: OpenedData, split: RowSplit, name: str, rows_of_each
     rows = data.evaluation[name]
     chosen = first_at_random(len(rows), rows_of_each or len(rows))
     used = split.evaluation[name]
-    in_data = np.concatenate([of_set.keys for of_set in data.training.values()])
-    trained = np.concatenate([data.training[each].keys[indices] for each, indices in split.training.items()])
+    in_data = np.concatenate([no_keys(), *(of_set.keys for of_set in data.training.values())])
+    trained = np.concatenate(
+        [no_keys(), *(data.training[each].keys[indices] for each, indices in split.training.items())]
+    )
     in_both = used[np.isin(rows.keys[used], in_data)]
     is_trained_on = np.isin(rows.keys[in_both], trained).any()
     cases = {

@@ -20,6 +20,7 @@ from grpo.mixture import TaskCode, open_mixture, open_rewards_and_data, with_epi
 from grpo.rollout.task import Task
 from grpo.rollout.vllm.rules import check_engine
 from grpo.run.choosing import open_source_of
+from grpo.run.hub_revisions import agreed_revisions, with_revisions
 from grpo.run.own_settings import overlaid_on_a_run
 from grpo.run.restart import first_start, latest_manifest, split_history
 from grpo.run.stored_state import state_of
@@ -32,12 +33,14 @@ log = logging.getLogger(__name__)
 EVALUATION_SECTIONS = ("data", "episodes", "rewards", "sampling", "evaluation")
 TRAINING_KEYS = {"sft", "data_weights", "prompts_per_step", "group_size", "match_sampling", "eval_every"}
 EVALUATION_KEYS = {key for key, section in SECTION_OF.items() if section in EVALUATION_SECTIONS} - TRAINING_KEYS
-EVALUATION_KEYS |= {"dtype", "rollout_tp", "rollout_fp8", "vllm_args"}
+EVALUATION_KEYS |= {"dtype", "rollout_tp", "rollout_fp8", "vllm_args", "hub_revisions"}
 # A flag for sampling or scoring must not be hidden by the run's own value for evaluation.
 EVALUATION_KEY_OF = {key: f"eval_{key}" for key in ("reward", "temperature", "top_p", "max_new_tokens")}
 # These say what a model's weights are. All else is the same for every model.
 WEIGHT_KEYS = ("model_overrides", "lora_rank", "lora_alpha", "lora_experts", "quantize")
-NO_TRAINING = dict(sft=False, rollouts=None, router_replay=False, match_sampling=False, eval_every=1)
+NO_TRAINING = dict(
+    output=None, resume_from=None, sft=False, rollouts=None, router_replay=False, match_sampling=False, eval_every=1
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,11 +120,20 @@ def _config_of(candidate: Candidate, shared: Settings, machine: Machine) -> Conf
     own = {
         key: candidate.settings.get(key, defaults[key]) if is_a_runs_source else defaults[key] for key in WEIGHT_KEYS
     }
-    settings = shared.changed(model=candidate.model, **own)
+    revisions = shared.run.hub_revisions | _own_commit(candidate)
+    settings = shared.changed(model=candidate.model, hub_revisions=revisions, **own)
+    for kind in ("model", "data"):
+        settings = with_revisions(settings, settings.run.hub_revisions | agreed_revisions(settings, kind))
     architecture = read_architecture(settings)
     config = resolve(settings, architecture, machine.device)
     check_engine(config, architecture, machine)
     return config
+
+
+def _own_commit(candidate: Candidate) -> dict[str, str]:
+    """Returns the hub's commit that its run started from, by the model's name."""
+    revisions = candidate.settings.get("hub_revisions", {})
+    return {candidate.model: revisions[candidate.model]} if candidate.model in revisions else {}
 
 
 def _source_of(candidate: Candidate, settings: Settings) -> Source:

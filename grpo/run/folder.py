@@ -22,7 +22,7 @@ from megatron_bridge.errors import UserError
 
 log = logging.getLogger(__name__)
 
-FOLDER_FORMAT = 5  # tests/formats/README.md says what each has added
+FOLDER_FORMAT = 6  # tests/formats/README.md says what each has added
 LOCK_NAME = ".lock"
 LOCK_SECONDS = 5  # a killed job's rank 0 may take a moment to go
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)

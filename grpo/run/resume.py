@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpo.config.schema import SECTION_OF, Settings, flag
+from grpo.config.secrets import as_recorded
 from grpo.data.row_order import RowOrder
 from grpo.run.changed_data import with_changed_data
 from grpo.run.folder import RunFolder
@@ -31,13 +32,14 @@ from megatron_bridge.parallel.world import World
 log = logging.getLogger(__name__)
 
 FREE_SECTIONS = ("layout", "libraries", "run")  # these don't change what is learned, so a change is not announced
+LEARNING_KEYS = ("rollout_fp8", "vllm_args", "megatron_args", "rollouts")  # those of their keys that can
 UNANNOUNCED_KEYS = ("model", "eval_every", "hub_revisions")  # another revision is announced by what it holds
 
 SAMPLING_SECTIONS = ("model", "data", "episodes", "sampling")
 
 # A change of one of these makes held-out rewards incomparable with earlier ones.
 EVALUATION_SECTIONS = ("data", "episodes", "rewards", "evaluation")
-EVALUATION_KEYS = ("max_new_tokens", "max_total_tokens", "temperature", "top_p", "top_k", "stop")
+EVALUATION_KEYS = ("max_new_tokens", "max_total_tokens", "temperature", "top_p", "top_k", "stop", "rollout_fp8")
 HARMLESS_KEYS = {"reward_timeout", "reward_workers", "max_reward_failures", "encoding", "data_weights"}
 HARMLESS_KEYS |= {"episode_timeout", "max_concurrent_episodes", "episode_workers"}
 
@@ -114,15 +116,15 @@ def resume_state(
         return ResumePoint(TrainState(), {}, orders)
     state = replace(checkpoint.state, skipped_in_a_row=0)
     log.info("Resuming after step %d, from %s", state.step, checkpoint.path)
-    then = Settings().flat() | checkpoint.settings  # an older version saved fewer settings
+    then = as_recorded(Settings().flat() | checkpoint.settings)  # an older version saved fewer settings
     earlier_orders = checkpoint.orders
     if data and not earlier_orders:
         digests = digests | data.format_5_digests(checkpoint.digests)
         earlier_orders = data.format_5_orders(then, checkpoint.digests)
-    changes = _announced_changes(then, settings.flat(), checkpoint.digests, digests, state.step)
+    changes = _announced_changes(then, settings.recorded(), checkpoint.digests, digests, state.step)
 
     if any(_changes_evaluation(key.removesuffix(" contents"), settings) for key in changes):
-        state = replace(state, comparable_since=state.step + 1)
+        state = replace(state, comparable_since=state.step + 1, lowest_eval_reward=0.0)
     if any(_changes_sampling(key.removesuffix(" contents")) for key in changes):
         state = replace(state, sampling=state.sampling.begun_anew())
     if data:
@@ -140,14 +142,22 @@ def _announced_changes(
     for key, value in now.items():
         if key in moved:
             log.info("%s holds what it did, and is now %s", flag(key), value)
-        elif then[key] != value and SECTION_OF[key] not in FREE_SECTIONS and key not in UNANNOUNCED_KEYS:
+        elif then[key] != value and _changes_learning(key, now):
             changes[key] = (then[key], value)
             log.info("From step %d on, %s is %s (it was %s)", step + 1, flag(key), value, then[key])
+    if "steps" in changes:
+        log.warning("--lr-decay %s ends at --steps, so the learning rate jumps at step %d.", now["lr_decay"], step + 1)
     for key, digest in digests.items():
         if key not in changes and digests_then.get(key, digest) != digest:
             changes[f"{key} contents"] = (digests_then[key], digest)
             log.warning("What %s holds has changed since step %d.", flag(key), step)
     return changes
+
+
+def _changes_learning(key: str, settings: dict[str, Any]) -> bool:
+    if key == "steps":
+        return bool(settings["lr_decay"] != "constant")
+    return key in LEARNING_KEYS or (SECTION_OF[key] not in FREE_SECTIONS and key not in UNANNOUNCED_KEYS)
 
 
 def _changes_sampling(key: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from megatron_bridge.errors import UserError
 from megatron_bridge.long_wait import note_progress
 
-FORMAT = 5  # tests/formats/README.md says what each has added
+FORMAT = 6  # tests/formats/README.md says what each has added
 MANIFEST = "manifest.json"
 METADATA = ".metadata"  # torch.distributed.checkpoint's index of rectangles
 

@@ -25,7 +25,8 @@ CATALOG = (
         note="`set/NAME/` is of one set of a [mixture](mixtures.md), and `source/NAME/` of one `data_source`.",
         prefixes=("train/", "train/set/NAME/", *EVALUATION_PREFIXES),
         meanings={
-            "reward": "The mean of the weighted [reward](rewards.md), without the overlong penalty.",
+            "reward": "The mean of the weighted [reward](rewards.md), without the overlong penalty. "
+            "A failed episode is left out in training, and [counts against it](evaluation.md#the-scores) in evaluation.",
             "rewards/NAME": "The mean of one reward before weighting, or of another number that it has returned.",
             "reward_failures": "How many episodes have no reward, since they or their scoring failed.",
             "completion_length": "An episode's sampled tokens, as a mean.",
@@ -51,10 +52,17 @@ CATALOG = (
         title="Evaluation",
         prefixes=EVALUATION_PREFIXES,
         meanings={
-            "accuracy": "The share of samples that are right, by the first reward: see [data](data.md#evaluation).",
+            "accuracy": "The share of samples that are right, by the first reward: see [the scores](evaluation.md#the-scores).",
             "pass@K": "The chance that one of K samples of a prompt is right, for K = 1, 2, 4 and so on up to "
             "`--eval-samples`.",
             "loss": "With [`--sft`](sft.md), the mean cross-entropy of the held-out assistant tokens.",
+        },
+    ),
+    MetricGroup(
+        title="Failures in evaluation",
+        meanings={
+            "eval/failed_share": "The share of held-out episodes that failed, or stalled on a limit with no reward.",
+            "eval/failure_reward": "What each of those counts as: 0, or the lowest held-out reward so far.",
         },
     ),
     MetricGroup(
