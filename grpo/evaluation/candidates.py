@@ -33,7 +33,7 @@ def find_candidates(names: list[str], steps: list[str]) -> list[Candidate]:
     for name in names:
         path = Path(name)
         if run := _run_in(path):
-            candidates += [_of_run(name, run, step) for step in steps or [None]]
+            candidates += [_of_run(name, run, step) for step in steps] or [_of_run(name, run, None)]
         elif (path / MANIFEST).exists():
             candidates.append(_of_checkpoint(name, path, _run_in(path.resolve().parent.parent)))
         else:

@@ -38,7 +38,7 @@ def run_evaluation(launch: EvaluationLaunch) -> list[dict[str, Any]]:
     if launch.machine.cuda and any(model.config.model.dtype == "float32" for model in launch.models):
         forbid_tf32_in_cublas()
     world = World.join()
-    evaluated = []
+    evaluated: list[Evaluated] = []
     for _, sharing_an_engine in itertools.groupby(launch.models, key=_engine_key):
         evaluated += _evaluate_on_one_engine(list(sharing_an_engine), launch.machine, world)
 

@@ -9,7 +9,7 @@ from grpo.evaluation.intervals import estimate_difference, estimate_mean
 from grpo.rollout.statistics import has_failed, held_out_scores, reward_of_a_failure
 from grpo.types import Episode
 
-PromptId = tuple[str, int]  # the name of its set, and its row there
+PromptId = tuple[str, int | None]  # the name of its set, and its row there
 Scores = dict[PromptId, dict[str, float]]  # each prompt's reward, accuracy and pass@k
 
 
@@ -26,10 +26,10 @@ def compare(models: list[Evaluated], samples: int, lowest_reward: float) -> list
     """
     failure_reward = reward_of_a_failure([episode for model in models for episode in model.episodes], lowest_reward)
     all_scores = [_scores(model, samples, failure_reward) for model in models]
-    results = []
+    results: list[dict[str, Any]] = []
     for model, scores in zip(models, all_scores, strict=True):
         baseline = all_scores[0] if results else None
-        result = {"model": model.candidate.name, "step": model.candidate.step, "samples": samples}
+        result: dict[str, Any] = {"model": model.candidate.name, "step": model.candidate.step, "samples": samples}
         result["failures"] = sum(map(has_failed, model.episodes))
         result |= _summary(scores, baseline)
         sets = dict.fromkeys(name for name, _ in scores)

@@ -1,7 +1,9 @@
 """grpo-eval, and what a failed episode counts as in an evaluation."""
 
+import functools
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,12 @@ import runs
 from grpo.evaluation.intervals import estimate_difference, estimate_mean
 from grpo.evaluation.launch import prepare_evaluation
 from grpo.machine import Machine
-from grpo.types import PythonObjects
+from grpo.rollout.statistics import evaluation_metrics
+from grpo.rollout.summaries import episodes_of, summarize
+from grpo.run.choosing import best_steps, choose_checkpoint
+from grpo.run.folder import RunFolder
+from grpo.types import EpisodeCounts, PythonObjects, Rollout
+from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.errors import UserError
 from ranks import on_ranks
 
@@ -25,7 +32,7 @@ def pass_rates(rng, prompts, samples, chances):
 
 def coverage(estimate, truth):
     rng = np.random.default_rng(0)
-    return np.mean([one.low <= truth <= one.high for one in (estimate(rng) for _ in range(TRIALS))])
+    return sum(one.low <= truth <= one.high for one in (estimate(rng) for _ in range(TRIALS))) / TRIALS
 
 
 SCORES = {
@@ -178,3 +185,91 @@ def test_mistakes(baseline, models):
     ):
         with pytest.raises(UserError, match=message):
             prompts_to_evaluate(*names, **arguments)
+
+
+AGENT = """
+async def play(row, chat):
+    await chat(row["prompt"])
+    step = max((int(line) for line in open(row["steps"])), default=0)
+    number = row["number"]
+    if not row["held_out"]:
+        return number % 2
+    if step and 8 <= number < 17:
+        raise RuntimeError("401 for https://host/?api_key=SECRET-VALUE")
+    return float(number < (8 if step else 12))
+"""
+
+
+def note_each_step(file):
+    """On a rank: tell the agent from step 2 on that it has become worse."""
+    from grpo.loop import TrainingLoop
+
+    train_step = TrainingLoop.train_step
+    TrainingLoop.train_step = lambda loop, step: (train_step(loop, step), file.write_text(str(step - 1)))
+
+
+@pytest.fixture(scope="module")
+def failing_run(chat_model, tmp_path_factory):
+    """Of 20 held-out rows, its agent solves 12. From step 2 on it solves 8, and raises on 9."""
+    folder = tmp_path_factory.mktemp("failing")
+    (folder / "agent.py").write_text(AGENT)
+    (folder / "steps").touch()
+    files = {}
+    for name in ("data", "eval_data"):
+        row = dict(held_out=name == "eval_data", steps=str(folder / "steps"))
+        rows = [row | dict(prompt=f"{name} {number}", number=number) for number in range(20)]
+        files[name] = runs.write_records(folder / f"{name}.jsonl", rows)
+    secrets = dict(hf_token="SECRET-VALUE", additional_config={"url": "https://me:SECRET-VALUE@host/"})
+    settings = dict(model=chat_model, output=folder / "run", agent=f"{folder}/agent.py:play", reward="none", **files)
+    settings |= dict(steps=3, eval_every=1, save_every=1, keep_last=1, vllm_args=secrets, episode_workers=1)
+    runs.train(before=functools.partial(note_each_step, folder / "steps"), lr_decay="cosine", **settings)
+    return folder / "run"
+
+
+def test_a_failed_episode_does_not_raise_the_reward_or_win(failing_run):
+    assert runs.metrics(failing_run, "eval/reward") == [0.6, 0.6, 0.4, 0.4]
+    assert runs.metrics(failing_run, "eval/failed_share") == [0, 0, 0.45, 0.45]
+    assert runs.saved_steps(failing_run) == [1, 3]
+    assert choose_checkpoint(RunFolder(failing_run), "best").name == "step_000001"
+
+
+def test_no_file_of_a_run_has_a_secret_and_a_resume_says_what_changes(failing_run, tmp_path):
+    run = shutil.copytree(failing_run, tmp_path / "run")
+    printed = runs.succeeded(runs.start("train", ["--output", run, "--steps", 4, "--vllm-args", "{max_num_seqs: 9}"]))
+    assert "--steps is 4 (it was 3)" in printed and "the learning rate jumps at step 4" in printed
+    assert [change["setting"] for change in runs.lines(run / "changes.jsonl")] == ["vllm_args", "steps"]
+    runs.succeeded(runs.start("report_command", [run, "--output", run / "report.html"]))
+    contents = runs.contents(run)
+    assert [name for name, content in contents.items() if b"SECRET-VALUE" in content] == []
+    assert b"api_key=<secret>" in contents[Path("eval/step_000003.jsonl")]
+
+
+def episodes_with(*rewards, stalled=False):
+    counts = EpisodeCounts(stalled=stalled)
+    tokens = dict(prompt_ids=np.ones(1, np.int32), completion_ids=np.ones(1, np.int32), loss_mask=np.ones(1, bool))
+    rollouts = [Rollout(group=n, sample=0, reward=reward, counts=counts, **tokens) for n, reward in enumerate(rewards)]
+    return episodes_of([summarize(rollout, owner=0) for rollout in rollouts])
+
+
+def test_failing_does_not_pay_where_rewards_are_negative():
+    first = evaluation_metrics(episodes_with(-1, -9), 1, lowest_reward=0)
+    for worse in (episodes_with(-1, None), episodes_with(None, None), episodes_with(0, 0, stalled=True)):
+        assert evaluation_metrics(worse, 1, first["eval/failure_reward"])["eval/reward"] <= first["eval/reward"] == -5
+
+
+@pytest.mark.parametrize(
+    ("early", "best"),
+    [
+        (dict(eval_reward=-1, eval_failed_share=0.5, lowest_eval_reward=-1), [2]),  # it comes to -5
+        (dict(eval_reward=-1, eval_failed_share=0.25, lowest_eval_reward=-1), [1]),  # it comes to -3
+        (dict(eval_reward=-1), [1, 2]),  # of format 5, which left its failures out: kept, but not the best
+    ],
+)
+def test_the_best_checkpoint_counts_all_failures_alike(tmp_path, early, best):
+    folder = RunFolder(tmp_path)
+    runs.write_records(folder.metrics, [{"step": 1, "eval/reward_failures": 1}])
+    late = dict(eval_reward=-4, eval_failed_share=0, lowest_eval_reward=-9)
+    for step, progress in enumerate([early, late], 1):
+        folder.checkpoint_of(step).mkdir(parents=True)
+        Manifest({}, dict(progress=progress | dict(step=step, position=0))).write(folder.checkpoint_of(step))
+    assert best_steps(folder) == best

@@ -35,9 +35,6 @@ def start_vllm(source: Source, options: EngineOptions, cuda: bool) -> Any:
     for name in set(source.config.get("architectures") or ()) & ModelRegistry.models.keys():
         # Given the class itself, vLLM does not start a second interpreter on every rank to inspect it.
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-    if without_secrets(options.extra) != options.extra:  # vLLM logs its arguments
-        for handler in logging.getLogger("vllm").handlers:
-            handler.addFilter(_mask_secrets)
     patch.apply([patches.NO_CHAT_WARM_UP])
     _patch_the_family(source)
     if not cuda:
@@ -56,17 +53,33 @@ def start_vllm(source: Source, options: EngineOptions, cuda: bool) -> Any:
     with _restoring_variables(restored), source.as_folder() as folder:
         os.environ["VLLM_MLA_DISABLE"] = str(int(expands_latents(source.architecture, options.dtype, cuda)))
         arguments = engine_arguments(source.architecture, options, cuda)
-        with nullcontext() if cuda else binding_memory_quietly():
+        has_secrets = without_secrets(options.extra) != options.extra
+        with (
+            nullcontext() if cuda else binding_memory_quietly(),
+            _logging_no_secrets() if has_secrets else nullcontext(),
+        ):
             llm = LLM(str(folder), hf_overrides=config_overrides(source, cuda), **arguments)
     # Once collected, vLLM would destroy the default process group, and unmap memory that is already asleep.
     llm.llm_engine.engine_core._finalizer.detach()
     return llm
 
 
-def _mask_secrets(record: logging.LogRecord) -> bool:
-    record.msg = without_secrets(record.getMessage())
-    record.args = None
-    return True
+@contextmanager
+def _logging_no_secrets() -> Iterator[None]:
+    """vLLM logs its arguments as it starts. It makes its handlers anew then, so a filter on those would be lost."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_masked_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        record.msg = without_secrets(record.getMessage())
+        record.args = None
+        return record
+
+    logging.setLogRecordFactory(make_masked_record)
+    try:
+        yield
+    finally:
+        logging.setLogRecordFactory(make_record)
 
 
 def _prepare_for_gpu(options: EngineOptions) -> None:

@@ -26,7 +26,7 @@ CATALOG = (
         prefixes=("train/", "train/set/NAME/", *EVALUATION_PREFIXES),
         meanings={
             "reward": "The mean of the weighted [reward](rewards.md), without the overlong penalty. "
-            "A failed episode is left out in training, and [counts against it](evaluation.md#the-scores) in evaluation.",
+            "Training leaves a failed episode out, and it [counts against](evaluation.md#the-scores) an evaluation.",
             "rewards/NAME": "The mean of one reward before weighting, or of another number that it has returned.",
             "reward_failures": "How many episodes have no reward, since they or their scoring failed.",
             "completion_length": "An episode's sampled tokens, as a mean.",
@@ -52,7 +52,7 @@ CATALOG = (
         title="Evaluation",
         prefixes=EVALUATION_PREFIXES,
         meanings={
-            "accuracy": "The share of samples that are right, by the first reward: see [the scores](evaluation.md#the-scores).",
+            "accuracy": "The share of samples that are right, [by the first reward](evaluation.md#the-scores).",
             "pass@K": "The chance that one of K samples of a prompt is right, for K = 1, 2, 4 and so on up to "
             "`--eval-samples`.",
             "loss": "With [`--sft`](sft.md), the mean cross-entropy of the held-out assistant tokens.",

@@ -14,6 +14,7 @@ from grpo.config.resolve import resolve
 from grpo.config.schema import Settings
 from grpo.data.held_out import SplitRecord
 from grpo.data.prompts import Tokenizer
+from grpo.data.rows import ColumnChoice
 from grpo.data.splits import SplitHistory, open_data, split_prompts
 from megatron_bridge.errors import UserError
 from megatron_bridge.source import Source
@@ -148,3 +149,10 @@ def test_through_train_py_with_a_row_deleted_and_a_reward_edited(models, tmp_pat
     # Step 1's reward is far higher, and is another reward's. It stays, and is no longer the best.
     runs.succeeded(runs.start("export", [run, "--step", "best"]))
     assert runs.saved_steps(run)[0] == 1 and [folder.name for folder in run.glob("hf_step_*")] != ["hf_step_000001"]
+
+
+def test_a_row_with_several_text_parts_is_still_known_by_its_key_of_format_5():
+    parts = [{"type": "text", "text": "Add 1"}, {"type": "text", "text": "2 and 3"}]
+    row = ColumnChoice().row({"prompt": [{"role": "user", "content": parts}]})
+    assert row.key == ColumnChoice().row({"prompt": "Add 1 2 and 3"}).key
+    assert row.format_5_key == ColumnChoice().row({"prompt": "Add 12 and 3"}).key

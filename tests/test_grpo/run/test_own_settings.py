@@ -7,11 +7,14 @@ import pytest
 import yaml
 
 import runs
+from grpo.cli.parser import Parser
 from grpo.config.schema import Settings
 from grpo.config.secrets import MASK, without_secrets
 from grpo.config.yaml_files import given_values
 from grpo.launch import generation_settings
 from grpo.run.own_settings import with_the_runs_own_settings
+from grpo.run.resume import FoundCheckpoint, resume_state
+from grpo.types import TrainState
 
 STORED = dict(model="m", data=["a.jsonl", "b.jsonl"], lr=1e-5, reward=["exact", "format"], tp=2, recompute="full")
 STORED |= dict(data_weights=[1, 2], reward_weights=[1, 0.1], data_settings={"b": {"max_new_tokens": 9}}, eval_every=0)
@@ -96,3 +99,24 @@ def test_generate_names_what_it_ignores(baseline, caplog, monkeypatch):
     warning, note = caplog.messages
     assert "eval_data, eval_every, eval_rows, eval_samples" in warning and "use grpo-eval" in warning
     assert "lr" in note
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "announced"),
+    [
+        ({}, dict(rollout_fp8=True), ["rollout_fp8"]),
+        ({}, dict(megatron_args={"moe_permute_fusion": False}), ["megatron_args"]),
+        (dict(steps=10, lr_decay="linear"), dict(steps=20, lr_decay="linear"), ["steps"]),
+        (dict(steps=10), dict(steps=20, tp=2, offload=True, save_every=3), []),
+        (dict(vllm_args={"hf_token": "a"}), dict(vllm_args={"hf_token": "b"}), []),
+    ],
+)
+def test_a_resume_records_what_changes_the_learning(tmp_path, then, now, announced):
+    stored = dict(state=TrainState(step=2), settings=Settings.of(then).flat(), digests={}, carried_files=[], orders=[])
+    assert list(resume_state(FoundCheckpoint(path=tmp_path, **stored), Settings.of(now), {}, None).changes) == announced
+
+
+def test_a_second_data_flag_adds_a_set():
+    parser = Parser("")
+    parser.add_settings()
+    assert parser.read(["--data", "a.jsonl", "--data", "b.jsonl"])["data"] == ["a.jsonl", "b.jsonl"]

@@ -115,3 +115,15 @@ def test_ten_steps_of_lora_in_bfloat16_keep_their_gain(tmp_path, record_property
     record_property("kept", shares)
     assert shares["export"] >= 0.9 and shares["engine"] >= 0.9, shares
     assert shares["nearest"] < 0.6, shares
+
+
+def test_a_float32_trainers_small_updates_reach_an_engine_that_needs_bfloat16(models, tmp_path):
+    source = models("qwen3_5", dtype=torch.bfloat16)
+    run = tmp_path / "run"
+    on_ranks(1, train_and_read_the_engine, runs.SMALL | dict(model=source, output=run, lr=3e-6, steps=2))
+    original, trained, engine = runs.tensors(source), runs.tensors(run / "hf"), torch.load(run / "engine.pt")
+    matrices = [name for name in engine if "mlp" in name and engine[name].ndim == 2]
+    assert {engine[name].dtype for name in matrices} == {torch.bfloat16}
+    changes = {name: trained[name] - original[name].float() for name in matrices}
+    kept = sum(((engine[name].float() - original[name].float()) * changes[name]).sum() for name in matrices)
+    assert kept / sum(change.square().sum() for change in changes.values()) == pytest.approx(1, abs=0.2)
