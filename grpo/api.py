@@ -10,7 +10,7 @@ from grpo.config.schema import SECTION_OF, Settings
 from grpo.evaluation.launch import EVALUATION_KEYS, prepare_evaluation
 from grpo.launch import GENERATION_KEYS, generation_settings, prepare_generation, prepare_training, with_default_model
 from grpo.machine import Machine
-from grpo.run.guest import as_a_guest
+from grpo.run.embedded import embedded_process
 from grpo.run.json_lines import read_lines
 
 
@@ -30,7 +30,7 @@ def train(**keywords: Any) -> TrainResult:
     Under torchrun, every rank makes the same call. A mistake raises `UserError`.
     """
     values, objects = values_and_objects(keywords, SECTION_OF.keys())
-    with as_a_guest() as process:
+    with embedded_process() as process:
         machine = Machine.here()
         launch = prepare_training(Settings.of(with_default_model(values, machine)), machine, objects)
 
@@ -49,7 +49,7 @@ def generate(
     """
     values, objects = values_and_objects(keywords, GENERATION_KEYS)
     file = Path(output) if output else None
-    with as_a_guest() as process:
+    with embedded_process() as process:
         launch = prepare_generation(generation_settings(values), Machine.here(), objects, rows, file)
 
         from grpo.generation import run_generation
@@ -70,7 +70,7 @@ def evaluate(
     values, objects = values_and_objects(keywords, EVALUATION_KEYS)
     names = [os.fspath(model) for model in models]
     steps = [str(each) for each in (step if isinstance(step, list) else [step]) if each is not None]
-    with as_a_guest():
+    with embedded_process():
         launch = prepare_evaluation(names, steps, values, Machine.here(), objects, Path(output) if output else None)
 
         from grpo.evaluation.evaluate import run_evaluation

@@ -150,7 +150,7 @@ def chat_prompt(question, system="Answer briefly."):
 def write_starts(folder, *starts):
     """Each start is its seconds, the step that it resumed after, and its last step. They begin a day apart."""
     lines = [
-        {"began": f"2026-03-{day:02}T14:00:00+02:00", "seconds": seconds, "first_step": first, "last_step": last}
+        {"began": f"2026-03-{day:02}T14:00:00+02:00", "seconds": seconds, "resumed_after": first, "last_step": last}
         for day, (seconds, first, last) in enumerate(starts, 1)
     ]
     runs.write_records(folder.path / "starts.jsonl", lines)

@@ -49,6 +49,8 @@ def test_fp8_rollouts_need_whole_blocks_and_bfloat16():
         ("decode_context_parallel_size", 2),
         ("logits_processors", ["a:B"]),
         ("override_generation_config", {"top_p": 0.9}),
+        ("enable_batch_sharded_sampling", True),
+        ("scheduler_cls", None),
         ("cpu_offload_gb", 4),
         ("kv_offloading_size", 4),
     ],

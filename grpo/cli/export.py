@@ -10,7 +10,8 @@ from grpo.cli.owned_process import OwnedProcess
 from grpo.cli.parser import Parser
 from grpo.config.resolve import model_options
 from grpo.config.schema import Settings
-from grpo.run.choosing import choose_checkpoint, open_source_of
+from grpo.run.best_checkpoint import choose_checkpoint
+from grpo.run.checkpoint_source import open_source_of
 from grpo.run.folder import RunFolder
 from grpo.run.json_lines import read_lines
 from grpo.run.model_card import model_card

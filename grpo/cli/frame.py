@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from grpo.cli.ending import INTERRUPTED_STATUS, USER_ERROR_STATUS, exit_now, explain
+from grpo.cli.exit_status import INTERRUPTED_STATUS, USER_ERROR_STATUS, exit_now, explain
 from grpo.cli.owned_process import OwnedProcess
 from grpo.cli.parser import Parser
 from grpo.run.folder import FolderDeletedError

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from grpo.cli.ending import INTERRUPTED_STATUS, exit_now
+from grpo.cli.exit_status import INTERRUPTED_STATUS, exit_now
 from grpo.cli.output import Output
 from grpo.run.folder import RunFolder
 from grpo.run.monitor.console import Console

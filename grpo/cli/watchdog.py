@@ -15,7 +15,7 @@ from typing import Any, NoReturn, cast
 import psutil
 import torch.distributed as dist
 
-from grpo.cli.ending import FAILURE_STATUS, exit_now, explain
+from grpo.cli.exit_status import FAILURE_STATUS, exit_now, explain
 from grpo.cli.output import Output
 from grpo.cli.pulse import Pulse
 from grpo.run.folder import RunFolder

@@ -24,7 +24,7 @@ _REPLY = {"role": "assistant", "content": _ANSWER}
 _CALL = {"id": "probe0000", "type": "function", "function": {"name": "probe_tool", "arguments": {"key": _ANSWER}}}
 _NEXT_MESSAGE = "probe next message"
 _PROMPT_OPENS_THINKING = re.compile(rf"(?:{OPENS_THINKING.pattern})\s*\Z")
-_LONGEST_TAG = 64
+LONGEST_TAG = 64
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -34,7 +34,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 def opening_tag_of(prompt: str) -> str:
     """Return the tag with which a prompt opens the reply's thinking, with the space after it, or "" if it does not."""
-    found = _PROMPT_OPENS_THINKING.search(prompt[-_LONGEST_TAG:])
+    found = _PROMPT_OPENS_THINKING.search(prompt[-LONGEST_TAG:])
     return found[0] if found else ""
 
 

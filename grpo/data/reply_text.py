@@ -14,7 +14,7 @@ from grpo.data.chat_format import (
     without_spaces,
 )
 from grpo.data.messages import THINKING_KEYS, Messages, ToolSchemas, thinking_of
-from grpo.data.reply_format import closing_tag_for, opening_tag_of
+from grpo.data.reply_format import LONGEST_TAG, closing_tag_for, opening_tag_of
 from grpo.thinking import CLOSES_THINKING, OPENS_THINKING
 
 TEMPLATE_FLAG = "Give another with --chat-template-file."
@@ -28,7 +28,7 @@ _PROMPT_CLOSES_THINKING = (
 
 @dataclass(frozen=True)
 class ReplyWriter:
-    """It writes the reply to one prompt."""
+    """Renders one stored reply as the text that the model would sample after `prompt`."""
 
     chat_format: ChatFormat
     history: Messages  # as the template is given it
@@ -52,7 +52,7 @@ class ReplyWriter:
 
     @property
     def _prompt_closes_thinking(self) -> bool:
-        return bool(_CLOSES_THINKING_AT_THE_END.search(self.prompt[-64:]))
+        return bool(_CLOSES_THINKING_AT_THE_END.search(self.prompt[-LONGEST_TAG:]))
 
     def _with_plain_end_tokens(self, reply: dict[str, Any]) -> dict[str, Any]:
         """An end token at the content's end is the reply's own. Anywhere else, the model must spell it out."""

@@ -1,4 +1,4 @@
-"""A request to `chat.base_url`. A key is honoured, changes no reply, or is named in a warning or a refusal."""
+"""Checks a request to `chat.base_url`. No key that would change the reply is ignored in silence."""
 
 from typing import Any, Literal
 

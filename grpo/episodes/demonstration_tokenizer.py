@@ -18,7 +18,7 @@ from grpo.episodes.protocol import TurnRequest
 
 
 class DemonstrationTokenizer(Tokenizer):
-    """Its prompts are whole conversations."""
+    """Tokenizes a whole conversation of --sft into ids and a loss mask."""
 
     length_flag = "--max-total-tokens"
 

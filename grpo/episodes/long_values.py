@@ -3,12 +3,11 @@
 import json
 from typing import Any
 
-from grpo.data.messages import Messages
+from grpo.data.messages import THINKING_KEYS, Messages
 from grpo.workers.child import shortened
 
 LONGEST_RECORDED_EXTRA = 10_000  # characters of each further key of a message, in a rollout's record
 _LIMITED_BY_TOKENS = ("content", "tool_calls")
-_THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 def with_extra_keys_cut(messages: Messages, most_characters: int, whole: tuple[str, ...] = ()) -> Messages:
@@ -20,8 +19,8 @@ def with_extra_keys_cut(messages: Messages, most_characters: int, whole: tuple[s
     ]
 
 
-def as_recorded(messages: Messages) -> Messages:
-    return with_extra_keys_cut(messages, LONGEST_RECORDED_EXTRA, whole=_THINKING_KEYS)
+def messages_for_record(messages: Messages) -> Messages:
+    return with_extra_keys_cut(messages, LONGEST_RECORDED_EXTRA, whole=THINKING_KEYS)
 
 
 def _cut(value: Any, most_characters: int) -> Any:

@@ -86,7 +86,7 @@ class ToolLoop:
             result = await self.thread.call(self.functions[names.index(name)], **arguments)
         except (Exception, SystemExit) as error:
             self.tool_errors += 1
-            why = without_secrets(shortened(str(error), LONGEST_ERROR))
+            why = shortened(without_secrets(str(error)), LONGEST_ERROR)
             content = str({"error": why or type(error).__name__})
         else:
             content = shortened(await self._text_of(name, result), max_characters)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config.yaml_files import read_config_file
-from grpo.run.choosing import choose_checkpoint
+from grpo.run.best_checkpoint import choose_checkpoint
 from grpo.run.folder import RunFolder
 from grpo.run.own_settings import settings_of_checkpoint
 from megatron_bridge.checkpoint.export_folder import step_of_export
@@ -43,7 +43,7 @@ def find_candidates(names: list[str], steps: list[str]) -> list[Candidate]:
 
 def _run_in(path: Path) -> RunFolder | None:
     run = RunFolder(path)
-    if not (run.identity.exists() and run.config.exists()):
+    if not run.has_settings():
         return None
     run.read_identity()  # which refuses another program's folder, and a newer format
     return run

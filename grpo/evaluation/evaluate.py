@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo.evaluation.launch import EvaluationLaunch, ModelLaunch
+from grpo.evaluation.launch import EvaluationLaunch, ModelLaunch, engine_key
 from grpo.evaluation.results import Evaluated, compare
 from grpo.evaluation.table import result_lines
 from grpo.machine import Machine
@@ -39,7 +39,7 @@ def run_evaluation(launch: EvaluationLaunch) -> list[dict[str, Any]]:
         forbid_tf32_in_cublas()
     world = World.join()
     evaluated: list[Evaluated] = []
-    for _, sharing_an_engine in itertools.groupby(launch.models, key=_engine_key):
+    for _, sharing_an_engine in itertools.groupby(launch.models, key=lambda model: engine_key(model.source)):
         evaluated += _evaluate_on_one_engine(list(sharing_an_engine), launch.machine, world)
 
     results = compare(evaluated, launch.models[0].config.generation.evaluation.group_size, launch.lowest_reward)
@@ -50,11 +50,6 @@ def run_evaluation(launch: EvaluationLaunch) -> list[dict[str, Any]]:
         replace_text(launch.file, json.dumps(results, indent=2) + "\n")
     world.barrier()
     return results
-
-
-def _engine_key(model: ModelLaunch) -> object:
-    """The checkpoints of one run differ only in their weights."""
-    return model.source.folder, model.source.config, model.config.model.dtype
 
 
 def _evaluate_on_one_engine(models: list[ModelLaunch], machine: Machine, world: World) -> Iterator[Evaluated]:
@@ -79,8 +74,10 @@ def _evaluate_on_one_engine(models: list[ModelLaunch], machine: Machine, world: 
 
 def _build_engine(model: ModelLaunch, planner: Planner, world: World) -> Engine:
     tp = model.config.engine.tp
-    cache_bytes = min(world.all_gather(planner.cache_bytes(tp, world.size)))
-    sequences = planner.engine_memory(tp, world.size).running_sequences(cache_bytes)
+    memory = planner.engine_memory(tp, world.size)
+    # The cache stays on the device while each model's weights are loaded.
+    cache_bytes = min(world.all_gather(planner.cache_bytes(tp, world.size, beside=memory.in_transit)))
+    sequences = memory.running_sequences(cache_bytes)
     options = replace(engine_options(model.config, model.source.architecture, sequences, cache_bytes), routes=False)
     tokenizer = model.tasks[0].prompts.tokenizer
     return Engine(model.source, world, options, tokenizer.end_tokens, tokenizer.vocab)

@@ -1,29 +1,25 @@
 """All that grpo-eval checks before it builds an engine, and the prompts that it evaluates on."""
 
-import functools
 import json
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from grpo.config.parts import Config
 from grpo.config.resolve import resolve
 from grpo.config.schema import SECTION_OF, Settings
-from grpo.data.splits import SplitHistory
 from grpo.evaluation.candidates import Candidate, find_candidates
+from grpo.evaluation.run_history import joint_split, lowest_held_out_reward
 from grpo.launch import open_source, read_architecture
 from grpo.machine import Machine
 from grpo.mixture import TaskCode, open_mixture, open_rewards_and_data, with_episode_defaults
 from grpo.rollout.task import Task
 from grpo.rollout.vllm.rules import check_engine
-from grpo.run.choosing import open_source_of
+from grpo.run.checkpoint_source import open_source_of
 from grpo.run.hub_revisions import agreed_revisions, with_revisions
 from grpo.run.own_settings import overlaid_on_a_run
-from grpo.run.restart import first_start, latest_manifest, split_history
-from grpo.run.stored_state import state_of
+from grpo.run.restart import first_start
 from grpo.types import PythonObjects
 from megatron_bridge.errors import UserError
 from megatron_bridge.source import Source
@@ -74,7 +70,7 @@ def prepare_evaluation(
     from_runs = [candidate for candidate in candidates if candidate.settings]
     code = TaskCode(objects)
     settings = with_episode_defaults(_shared_settings(given, from_runs, machine), code)
-    history = _history_of(from_runs)
+    history = joint_split(from_runs)
     if not (settings.evaluation.eval_data or len(history.record.held_out) or history.format_1_settings):
         whose = f"{from_runs[0].name} has held no prompts out" if from_runs else "No run is named"
         raise UserError(f"{whose}, so there is nothing to evaluate on. Give --eval-data, with prompts that are new.")
@@ -85,7 +81,7 @@ def prepare_evaluation(
         source = _source_of(candidate, config.settings)
         if settings.evaluation.eval_data and not history.began_in_format_1:  # the split says what was trained on
             config = replace(config, data=replace(config.data, training=()))
-        if models and (source.folder, source.config) == (models[-1].source.folder, models[-1].source.config):
+        if models and engine_key(source) == engine_key(models[-1].source):
             tasks = models[-1].tasks
         else:
             mixture = open_mixture(config, source, code, open_rewards_and_data(config, code, objects), history)
@@ -94,7 +90,12 @@ def prepare_evaluation(
             tasks = mixture.evaluation
         models.append(ModelLaunch(candidate=candidate, config=config, source=source, tasks=tasks))
         settings = config.settings  # the lengths that the first model has resolved hold for all
-    return EvaluationLaunch(models=models, machine=machine, lowest_reward=_lowest_reward(from_runs), file=file)
+    return EvaluationLaunch(models=models, machine=machine, lowest_reward=lowest_held_out_reward(from_runs), file=file)
+
+
+def engine_key(source: Source) -> object:
+    """Models with equal keys differ only in their weights, and so share an engine and their tokenized prompts."""
+    return source.folder, source.config
 
 
 def _shared_settings(given: dict[str, Any], from_runs: list[Candidate], machine: Machine) -> Settings:
@@ -141,33 +142,6 @@ def _source_of(candidate: Candidate, settings: Settings) -> Source:
     if candidate.checkpoint:
         return replace(open_source_of(candidate.checkpoint, candidate.model), chat_template=source.chat_template)
     return source
-
-
-def _checkpoints_of(candidate: Candidate) -> list[Path]:
-    """Returns the latest first."""
-    saved = list(reversed(candidate.run.saved().values())) if candidate.run else []
-    return saved or list(filter(None, [candidate.checkpoint]))
-
-
-def _history_of(from_runs: list[Candidate]) -> SplitHistory:
-    """Returns the first run's held-out prompts, without those that any of the runs may have trained on."""
-    histories = [split_history(_checkpoints_of(candidate), candidate.run) for candidate in from_runs]
-    if not histories:
-        return SplitHistory()
-    for candidate, history in zip(from_runs, histories, strict=True):
-        if not len(history.record.training) and not history.format_1_settings:
-            log.warning("%s has no split.json, so the prompts that it trained on can't be left out.", candidate.name)
-    first = histories[0]
-    trained = functools.reduce(np.union1d, [history.record.training for history in histories])
-    held_out = np.setdiff1d(first.record.held_out, trained)
-    if left_out := len(first.record.held_out) - len(held_out):
-        log.warning("Of the first run's held-out prompts, %d are left out: another run has trained on them.", left_out)
-    return replace(first, record=replace(first.record, held_out=held_out, training=trained))
-
-
-def _lowest_reward(from_runs: list[Candidate]) -> float:
-    manifests = filter(None, (latest_manifest(_checkpoints_of(candidate)) for candidate in from_runs))
-    return min((state_of(manifest.info["progress"]).lowest_eval_reward for manifest in manifests), default=0.0)
 
 
 def _check_output_file(file: Path) -> None:

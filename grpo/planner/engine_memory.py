@@ -79,10 +79,11 @@ def engine_memory(config: Config, model: Architecture, tp: int, ranks: int, kern
     largest = _largest_in_transit(config, model, kernels)
     whole_and_shard = largest * value_bytes * (1 + 1 / tp)
     merging_an_adapter = only_if(config.model.lora, largest * FLOAT32_BYTES)
+    rounding = only_if(dtype != config.model.dtype, 2 * largest * FLOAT32_BYTES)  # the trainer's tensor, and a copy
     return EngineMemory(
         weights=_weight_bytes(config, model, tp, value_bytes, kernels),
         activations=tokens * (4 * model.hidden + widest) * value_bytes + sampling,
-        in_transit=whole_and_shard + merging_an_adapter,
+        in_transit=whole_and_shard + merging_an_adapter + rounding,
         sequence=sequence,
         sequences=sequences,
         least_cache=least_cache,

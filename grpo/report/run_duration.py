@@ -14,14 +14,14 @@ from grpo.run.folder import RunFolder
 class TimedStart(NamedTuple):
     began: datetime | None  # in UTC
     seconds: float
-    first_step: int  # that it resumed after
+    resumed_after: int  # a step; 0 for a new run
     last_step: int
 
     @property
     def steps(self) -> str:
-        if self.last_step <= self.first_step:
+        if self.last_step <= self.resumed_after:
             return "none"
-        return str(StepRange(self.first_step + 1, self.last_step))
+        return str(StepRange(self.resumed_after + 1, self.last_step))
 
 
 class RunDuration(NamedTuple):
@@ -40,13 +40,13 @@ def read_duration(folder: RunFolder, logged_seconds: Curve | None, problems: Pro
 
     is_covered = np.zeros(len(steps), bool)
     for start in starts:
-        is_covered |= (steps > start.first_step) & (steps <= start.last_step)
-        if start.first_step == 0:
+        is_covered |= (steps > start.resumed_after) & (steps <= start.last_step)
+        if start.resumed_after == 0:
             is_covered |= steps == 0  # the evaluation before the first step
     total = sum(start.seconds for start in starts) + float(seconds[~is_covered].sum())
 
     left_out = []
-    earliest = min([start.first_step for start in starts] + (steps - 1).tolist())
+    earliest = min([start.resumed_after for start in starts] + (steps - 1).tolist())
     if earliest > 0:
         left_out.append(f"It leaves out {named_steps([StepRange(1, earliest)])}, of which this folder has no times.")
     if uncovered := ranges_of(steps[~is_covered].tolist()):
@@ -57,17 +57,17 @@ def read_duration(folder: RunFolder, logged_seconds: Curve | None, problems: Pro
 
 
 def _read_starts(folder: RunFolder, problems: ProblemList) -> list[TimedStart]:
-    file = folder.path / "starts.jsonl"
+    file = folder.starts
     if not file.exists():
         return []
     starts = []
-    for line in parsed_lines(file, "first_step", problems):
+    for line in parsed_lines(file, "resumed_after", problems):
         seconds = number_or_none(line.values.get("seconds"))
         last_step: Any = line.values.get("last_step")
         if seconds is None or seconds < 0 or not is_integer(last_step):
             problems.add(file, "has a start without its seconds or its last step. The others are used.")
             continue
-        starts.append(TimedStart(_in_utc(line.values.get("began")), seconds, line.values["first_step"], last_step))
+        starts.append(TimedStart(_in_utc(line.values.get("began")), seconds, line.values["resumed_after"], last_step))
     return starts
 
 

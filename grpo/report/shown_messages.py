@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from grpo.data.messages import thinking_of
 from grpo.report.lenient_reading import number_or_none
 from grpo.report.page_budget import excerpt
 from grpo.report.shareable_text import shareable_text
@@ -137,7 +138,7 @@ def _shown_message(message: dict[str, Any], error: str | None, characters: int) 
     }
     if error:
         shown["error"] = error
-    if thinking := message.get("reasoning_content") or message.get("thinking"):
+    if thinking := thinking_of(message):
         shown["thinking"] = excerpt(thinking, characters)
     if calls := _calls_of(message):
         shown["calls"] = [_shown_call(call, characters) for call in calls[:MOST_CALLS]]

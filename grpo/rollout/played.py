@@ -8,7 +8,7 @@ import numpy as np
 
 from grpo.data.messages import Messages
 from grpo.episodes.dialogue import Dialogue
-from grpo.episodes.long_values import as_recorded
+from grpo.episodes.long_values import messages_for_record
 from grpo.episodes.pieces import Piece
 from grpo.episodes.protocol import LIMIT_ENDINGS, SCORED_ENDINGS, EpisodeFinished
 from grpo.rewards.pool import Score
@@ -57,7 +57,7 @@ def played_episode(episode: LiveEpisode, finished: EpisodeFinished, owner: int) 
             messages = [*dialogue.turns[-1].context.messages, dict(dialogue.turns[-1].reply)]
         counts = _counts(dialogue, finished, is_stalled)
         rollouts = [_with_text(replace(rollout, counts=counts), dialogue) for rollout in rollouts]
-        rollouts[-1] = replace(rollouts[-1], messages=messages and as_recorded(messages))
+        rollouts[-1] = replace(rollouts[-1], messages=messages and messages_for_record(messages))
         if finished.ending == "max_tokens":
             rollouts[-1] = replace(rollouts[-1], finish_reason="length")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from grpo.config.parts import RunConfig
 from grpo.data.row_order import RowOrder
-from grpo.run.choosing import best_steps
+from grpo.run.best_checkpoint import best_steps
 from grpo.run.folder import RunFolder
 from grpo.run.resume import FoundCheckpoint
 from grpo.run.rollout_store import RolloutStore

@@ -82,6 +82,10 @@ class RunFolder:
     def saved(self) -> dict[int, Path]:
         return by_step(path for path in self.checkpoints.glob("step_*") if path.is_dir())
 
+    def has_settings(self) -> bool:
+        """Whether a run has started here, and has got as far as recording its settings."""
+        return self.has_settings()
+
     def has_finished(self) -> bool:
         return self.status.is_file() and self.status.read_bytes().strip() == b"finished"
 

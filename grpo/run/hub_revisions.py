@@ -86,6 +86,6 @@ def _of_earlier_starts(settings: Settings) -> dict[str, str]:
     revisions: dict[str, str] = {}
     if manifest := latest_manifest(checkpoints_to_resume(folder, settings.run.resume_from)):
         revisions |= manifest.info["settings"].get("hub_revisions", {})
-    if folder and folder.identity.exists() and folder.config.exists():
+    if folder and folder.has_settings():
         revisions |= read_config_file(folder.config).get("hub_revisions") or {}
     return revisions

@@ -56,7 +56,7 @@ def settings_of_checkpoint(checkpoint: Path) -> dict[str, Any]:
 def _stored_settings(given: Settings) -> tuple[Path | None, dict[str, Any]]:
     """Returns where they are from, and the settings. A new run has none."""
     folder = RunFolder(Path(given.run.output or ""))
-    if given.run.output and folder.identity.exists() and folder.config.exists():
+    if given.run.output and folder.has_settings():
         folder.read_identity()  # which refuses another program's folder
         return folder.config, read_config_file(folder.config)
     checkpoint = Path(given.run.resume_from or "")

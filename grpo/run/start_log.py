@@ -12,12 +12,12 @@ from megatron_bridge.atomic import partial_path
 class StartLog:
     """Rank 0 rewrites this start's line after every step, so that a start that is killed still counts."""
 
-    def __init__(self, folder: RunFolder, began: float, first_step: int) -> None:
-        """`began` is by time.time, and `first_step` is the step that this start goes on after."""
+    def __init__(self, folder: RunFolder, began: float, resumed_after: int) -> None:
+        """`began` is by time.time, and `resumed_after` is the step that this start goes on after."""
         self.folder = folder
         self.began = began
-        self.first_step = first_step
-        self.last_step = first_step
+        self.resumed_after = resumed_after
+        self.last_step = resumed_after
         self.best_effort = BestEffort(folder.starts.name)
         self.earlier_lines = b""
         with self.best_effort:
@@ -36,7 +36,7 @@ class StartLog:
         line = {
             "began": datetime.fromtimestamp(self.began).astimezone().isoformat(timespec="seconds"),
             "seconds": round(time.time() - self.began, 3),
-            "first_step": self.first_step,
+            "resumed_after": self.resumed_after,
             "last_step": self.last_step,
         }
         with self.best_effort:

@@ -32,7 +32,7 @@ class RankStatus(NamedTuple):
 
 
 class Rescue:
-    """Building it is collective."""
+    """Saves an emergency checkpoint after an error. All ranks must construct it together."""
 
     def __init__(self, progress: RunProgress, checkpoints: CheckpointManager, colocation: Colocation) -> None:
         self.progress = progress
@@ -64,7 +64,7 @@ class Rescue:
         store = self.checkpoints.store
         if not state.step or any(status.step != state.step for status in statuses):
             return
-        # A rank that has begun one write more has waited for the one before, and its last will never end.
+        # Wait for the pending rollouts to be written, unless this rank has begun a write that the others never will.
         if store.writes == min(status.rollout_writes for status in statuses):
             store.pending.exception()
         if state.step != self.checkpoints.last_saved_step:
@@ -102,8 +102,8 @@ class Rescue:
     def _fetch_master_weights(self) -> None:
         """Unlike `give_device_to_trainer`, this needs no other rank, and works halfway through a weight sync."""
         engine = self.colocation.engine
-        if engine and engine.options.sleeps and self.colocation.engine_has_device:
-            engine.sleep()
+        if engine and engine.options.sleeps:
+            engine.sleep()  # it may be half awake. If it is asleep, this does nothing
         self.colocation.trained_parameters.onload()  # a float32 parameter is its own master weight
 
 

@@ -34,8 +34,8 @@ def users_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(OUR_FRAMES)]
     # Each part is cut first, so that a long message does not push out the exception's name.
-    parts = [shortened(part, LONGEST_ERROR // 3) for part in report.format()]
-    return shortened(without_secrets("".join(parts).rstrip()), LONGEST_ERROR)
+    parts = [shortened(without_secrets(part), LONGEST_ERROR // 3) for part in report.format()]
+    return shortened("".join(parts).rstrip(), LONGEST_ERROR)
 
 
 def shortened(text: str, most_characters: int) -> str:

@@ -1,8 +1,8 @@
 """Stochastic rounding from float32 to a 16-bit dtype.
 
 Training moves most weights by far less than one step of bfloat16, so rounding to the nearest value would give back the
-weights that the run started from. Here a value rounds up with a probability equal to its distance from the value
-below, which keeps small changes on average. A value that the dtype can hold stays as it is.
+weights that the run started from. Here a value rounds up with a probability proportional to its distance from the
+value below, which keeps small changes on average. A value that the dtype can hold stays as it is.
 
 The noise depends only on a tensor's name and an element's position. So every replica, every device and the export
 round alike.

@@ -16,7 +16,7 @@ import pytest
 import grpo
 import runs
 import user_script
-from grpo.run.guest import as_a_guest
+from grpo.run.embedded import embedded_process
 from ranks import ROOT, on_ranks
 
 
@@ -106,7 +106,7 @@ def test_ctrl_c_saves_the_last_finished_step_and_then_raises(models, tmp_path, r
 
 
 def test_a_scripts_own_warnings_still_show(recwarn):
-    with as_a_guest():
+    with embedded_process():
         warnings.warn_explicit("theirs", UserWarning, "optimizer.py", 1, module="megatron.core.optimizer")
         warnings.warn_explicit("the script's", UserWarning, "my_loss.py", 1, module="torch_helpers")
     assert [str(warning.message) for warning in recwarn] == ["the script's"]

@@ -15,7 +15,7 @@ from grpo.evaluation.launch import prepare_evaluation
 from grpo.machine import Machine
 from grpo.rollout.statistics import evaluation_metrics
 from grpo.rollout.summaries import episodes_of, summarize
-from grpo.run.choosing import best_steps, choose_checkpoint
+from grpo.run.best_checkpoint import best_steps, choose_checkpoint
 from grpo.run.folder import RunFolder
 from grpo.types import EpisodeCounts, PythonObjects, Rollout
 from megatron_bridge.checkpoint.manifest import Manifest

@@ -173,7 +173,6 @@ def test_bad_kept_ids_get_their_message(models, tmp_path):
     [
         (dict(top_k=99), "puts no limit on a vocabulary of 99. Lower it"),
         (dict(temperature=0), "nothing is sampled"),
-        (dict(vllm_args=dict(enable_batch_sharded_sampling=True)), "reports no kept ids"),
         (dict(vllm_args=dict(return_sampling_mask=True)), "use --match-sampling"),
     ],
 )

@@ -30,17 +30,18 @@ RESERVED = {
     "override_generation_config": "--temperature, --top-p, --top-k and --max-new-tokens",
     "revision": "a folder with that revision as --model",
     "hf_config_path": "--model-overrides",
+    **dict.fromkeys(("distributed_executor_backend", "scheduler_cls", "worker_cls"), "the run's own"),
 }
 # The other engine arguments that a run can't work with, as patterns, by the reason.
 UNSUPPORTED = {
     "a replica is divided by --rollout-tp alone": (
-        "distributed_executor_backend|(pipeline|data|prefill_context|decode_context)_parallel_.*|nnodes|node_rank"
+        "(pipeline|data|prefill_context|decode_context)_parallel_.*|nnodes|node_rank"
         "|enable_expert_parallel|enable_ep_weight_filter|enable_elastic_ep|enable_eplb|eplb_config|enable_dbo|device_ids"
     ),
     "drafted tokens are not supported": "speculative_config|spec_method|spec_model|spec_tokens",
     "the trainer must see the distribution that was sampled": (
         "logprobs_mode|generation_config|logits_processors|watermark_config|enable_trace_replay|diffusion_config"
-        "|disable_sliding_window"
+        "|disable_sliding_window|enable_batch_sharded_sampling"
     ),
     "the weight sync writes the model's own weights in place": (
         "load_format|model_weights|runner|convert|model_impl|model_class_overrides|enable_lora|weight_transfer_config"
@@ -49,7 +50,6 @@ UNSUPPORTED = {
     "a cache outside the engine would keep the keys and values of older weights": (
         "kv_transfer_config|kv_offloading_size"
     ),
-    "the run depends on its own": "scheduler_cls|worker_cls",
 }
 FP8_BLOCK = 128  # columns that share a scale
 VOCAB_MULTIPLE = 64  # to which vLLM pads
@@ -91,10 +91,6 @@ def _check_kept_tokens(config: Config, model: Architecture) -> None:
         raise UserError(
             f"--match-sampling stores each token's kept ids, and --top-k {sampling.top_k} puts no limit on a "
             f"vocabulary of {model.vocab}. Lower it."
-        )
-    if config.engine.vllm_args.get("enable_batch_sharded_sampling"):
-        raise UserError(
-            "vLLM reports no kept ids with enable_batch_sharded_sampling. Turn it off, or leave out --match-sampling."
         )
 
 

@@ -62,7 +62,7 @@ CATALOG = (
         title="Failures in evaluation",
         meanings={
             "eval/failed_share": "The share of held-out episodes that failed, or stalled on a limit with no reward.",
-            "eval/failure_reward": "What each of those counts as: 0, or the lowest held-out reward so far.",
+            "eval/failure_reward": "What each of those counts as: the lower of 0 and the lowest held-out reward.",
         },
     ),
     MetricGroup(

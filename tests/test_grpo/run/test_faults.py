@@ -127,7 +127,7 @@ def test_stopping_saves_the_last_step(undisturbed, models, tmp_path):
     runs.assert_same_run(tmp_path, undisturbed)
 
     starts = runs.lines(tmp_path / "starts.jsonl")
-    assert [(start["first_step"], start["last_step"]) for start in starts] == [(0, 1), (1, 2), (2, 3), (3, 6)]
+    assert [(start["resumed_after"], start["last_step"]) for start in starts] == [(0, 1), (1, 2), (2, 3), (3, 6)]
     last_began = datetime.fromisoformat(starts[-1]["began"])
     assert last_began.tzinfo and began - 2 < last_began.timestamp() < ended  # boot time is in whole seconds
     assert (tmp_path / "status").stat().st_mtime - 1.1 < last_began.timestamp() + starts[-1]["seconds"] <= ended
@@ -369,7 +369,7 @@ main()
 
 
 def test_a_command_deletes_the_libraries_temporary_folders(tmp_path):
-    program = "import tempfile, grpo.cli.ending as ending; kept = tempfile.TemporaryDirectory(); ending.exit_now(7)"
+    program = "import tempfile, grpo.cli.exit_status as cli; kept = tempfile.TemporaryDirectory(); cli.exit_now(7)"
     assert subprocess.run([sys.executable, "-c", program], env=os.environ | {"TMPDIR": str(tmp_path)}).returncode == 7
     assert list(tmp_path.iterdir()) == []
 

@@ -16,7 +16,7 @@ LIBRARY_LOGGERS = (*(name for name in LIBRARIES if name != "torch"), "torch.util
 
 
 @contextlib.contextmanager
-def as_a_guest() -> Iterator[Process]:
+def embedded_process() -> Iterator[Process]:
     """The ranks and vLLM tell each other things through environment variables, which must not outlive the call."""
     environment = dict(os.environ)
     console = Console(sys.stdout, copies_to_stderr=False)

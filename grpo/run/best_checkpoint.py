@@ -1,4 +1,4 @@
-"""Choosing one of a run's checkpoints, and opening the model that it was trained from."""
+"""Choosing one of a run's checkpoints: the latest, the best or that of a step."""
 
 import contextlib
 import math
@@ -11,7 +11,6 @@ from grpo.run.stored_state import state_of
 from grpo.types import TrainState
 from megatron_bridge.checkpoint.manifest import DamagedCheckpointError, Manifest
 from megatron_bridge.errors import UserError
-from megatron_bridge.source import Source
 
 
 def choose_checkpoint(folder: RunFolder, step: str | None) -> Path:
@@ -61,21 +60,3 @@ def _best_of(states: list[TrainState]) -> int:
         return (state.eval_reward or 0.0) - state.eval_failed_share * (state.lowest_eval_reward - lowest)
 
     return max(states, key=lambda state: (reward_of(state), state.step)).step
-
-
-def open_source_of(checkpoint: Path, model: str | None) -> Source:
-    """Checks the checkpoint too. `model` is where the source is now, if it has moved.
-
-    Frozen tensors, the config and the tokenizer are not in a checkpoint, and come from the source.
-    """
-    manifest = Manifest.read(checkpoint)
-    if damage := manifest.damage(checkpoint):
-        raise UserError(f"The checkpoint is damaged: {damage}. Give another --step.")
-    settings = manifest.info["settings"]
-    identity = manifest.info["identity"]
-    model = model or settings["model"]
-    revision = settings.get("hub_revisions", {}).get(model)
-    source = Source.open(model, settings["model_overrides"], identity["fingerprint"], revision)
-    if any(identity.get(key, value) != value for key, value in source.fingerprints.items()):
-        raise UserError(f"{source.folder} is not the model that this run started from. Give that one as --model.")
-    return source

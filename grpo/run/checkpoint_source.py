@@ -1,0 +1,25 @@
+"""Opening the model that a checkpoint was trained from."""
+
+from pathlib import Path
+
+from megatron_bridge.checkpoint.manifest import Manifest
+from megatron_bridge.errors import UserError
+from megatron_bridge.source import Source
+
+
+def open_source_of(checkpoint: Path, model: str | None) -> Source:
+    """Checks the checkpoint too. `model` is where the source is now, if it has moved.
+
+    Frozen tensors, the config and the tokenizer are not in a checkpoint, and come from the source.
+    """
+    manifest = Manifest.read(checkpoint)
+    if damage := manifest.damage(checkpoint):
+        raise UserError(f"The checkpoint is damaged: {damage}. Give another --step.")
+    settings = manifest.info["settings"]
+    identity = manifest.info["identity"]
+    model = model or settings["model"]
+    revision = settings.get("hub_revisions", {}).get(model)
+    source = Source.open(model, settings["model_overrides"], identity["fingerprint"], revision)
+    if any(identity.get(key, value) != value for key, value in source.fingerprints.items()):
+        raise UserError(f"{source.folder} is not the model that this run started from. Give that one as --model.")
+    return source
