@@ -84,7 +84,7 @@ class RunFolder:
 
     def has_settings(self) -> bool:
         """Whether a run has started here, and has got as far as recording its settings."""
-        return self.has_settings()
+        return self.identity.exists() and self.config.exists()
 
     def has_finished(self) -> bool:
         return self.status.is_file() and self.status.read_bytes().strip() == b"finished"
