@@ -160,11 +160,6 @@ def _announce(launch: TrainingLaunch, folder: RunFolder) -> None:
     for role, source in launch.other_sources.items():
         log.info("%s %s: %s parameters", role.capitalize(), source.name, f"{source.architecture.parameters:,}")
     log.info("Run folder: %s", folder.path)
-    if launch.config.generation.training.truncates and not launch.config.batching.matches_sampling:
-        log.warning(
-            "With --top-p or --top-k the importance correction is off, and the mismatch includes the truncation. "
-            "--match-sampling mends both."
-        )
     objective = launch.config.settings.objective
     if objective.max_staleness and not objective.partial_rollouts:
         log.warning("--max-staleness does nothing without --partial-rollouts.")

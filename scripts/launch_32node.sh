@@ -30,11 +30,12 @@ for argument in "$@"; do
   [[ $previous == --output ]] && output=$argument
   case $argument in
     --output=*) output=${argument#*=} ;;
-    --recipe | --recipe=* | --config | --config=* | --model | --model=* | --ep | --ep=*) recipe=() ;;
+    --recipe | --recipe=* | --config | --config=* | --model | --model=* | --ep | --ep=* | --resume-from*) recipe=() ;;
   esac
   previous=$argument
 done
 output=$(realpath -m "$output")
+[[ -f $output/config.yaml ]] && recipe=() # a run that resumes has settings of its own
 mkdir -p "$output/logs"
 
 # torchrun reads its options from these, so that on every node `torchrun train.py ...` is the whole command.

@@ -8,27 +8,33 @@ MASK = "<secret>"
 # The settings that are handed to a library as they are, and so may hold its credentials.
 LIBRARY_KEYS = ("vllm_args", "megatron_args")
 
+# A value under one of these names is a secret, whatever it looks like.
 _SECRET_NAME = (
-    r"token|key|(?:hf|access|auth|api|bearer|session|private|security)[-_]?token|(?:api|access|secret|private)[-_]?key"
-    r"|secret|password|passwd|credentials?|authorization|signature|sig"
+    r"(?:hf|hub|access|auth|api|bearer|session|private|security|refresh|github)[-_]?token"
+    r"|(?:api|access|secret|private)[-_]?key|secret|password|passwd|credentials?|authorization"
 )
-_SECRET_KEY = re.compile(rf"{_SECRET_NAME}|.*[-_](?!token$|key$|sig$)(?:{_SECRET_NAME})", re.IGNORECASE)
-_SECRETS_IN_TEXT = re.compile(
-    r"(?P<login>(?<=://)[^\s/?#@'\"]{1,1000}(?=@))"  # https://user:password@host
-    rf"|(?P<name>[?&](?:[\w-]{{1,40}}[-_])?(?:{_SECRET_NAME})=)[^\s&#'\"]+"  # https://host/?api_key=...
-    r"|(?P<entry>(?:api[-_]?key|secret|password|(?:hf|access|auth)[-_]token)['\"]: ['\"])[^'\"]+"  # a printed dict
-    r"|(?P<scheme>\bBearer )[\w.~+/=-]{12,}"
-    r"|\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,})",  # the forms of Hugging Face's tokens and OpenAI's keys
-    re.IGNORECASE,
-)
+# Under a name such as "key", and in running text, only a value that looks random is: it is long, and has a digit.
+_RANDOM = r"(?=[\w.~+/=-]{0,200}\d)[\w.~+/=-]{12,}"
+_VALUE = r"[^\s&#'\",;]+"
+# Each is what comes before a secret, and the secret.
+_SECRETS_IN_TEXT = [
+    (r"://", r"[^\s/:@'\"]{1,200}:(?!\d+/)[^\s'\"]{1,500}(?=@)"),  # https://user:password@host
+    (r"://", r"[\w.~+=-]{16,500}(?=@)"),  # https://token@host
+    (r"[?&](?:token|sig|[\w-]{0,20}signature)=", _VALUE),
+    (r"\b(?:Bearer|Basic) ", _RANDOM),
+    (rf"(?:{_SECRET_NAME})(?:=|['\"]?\s?[:=]\s?['\"])(?!Bearer |Basic )", _VALUE),  # api_key=..., 'api_key': '...'
+    (rf"(?:{_SECRET_NAME}|token|key)['\"]?\s?[:=]\s?['\"]?", _RANDOM),
+    (r"\b", rf"hf_[A-Za-z0-9]{{30,}}|sk-{_RANDOM}"),  # the forms of Hugging Face's tokens and OpenAI's keys
+]
+_PATTERNS = [re.compile(f"({before})(?:{secret})", re.IGNORECASE) for before, secret in _SECRETS_IN_TEXT]
 
 
 def without_secrets(value: Any) -> Any:
     """Returns a text, or a setting's value, with each secret replaced by MASK."""
     if isinstance(value, str):
-        return _SECRETS_IN_TEXT.sub(
-            lambda match: (match["name"] or match["entry"] or match["scheme"] or "") + MASK, value
-        )
+        for pattern in _PATTERNS:
+            value = pattern.sub(rf"\1{MASK}", value)
+        return value
     if isinstance(value, Mapping):
         return {key: MASK if _is_secret(key, member) else without_secrets(member) for key, member in value.items()}
     if isinstance(value, list | tuple):
@@ -37,8 +43,12 @@ def without_secrets(value: Any) -> Any:
 
 
 def _is_secret(key: Any, value: Any) -> bool:
-    is_a_switch = value is None or isinstance(value, bool)  # as in hf_token: true
-    return not is_a_switch and _SECRET_KEY.fullmatch(str(key)[-100:]) is not None
+    name = str(key)[-100:].lower()
+    if value is None or isinstance(value, bool):  # as in hf_token: true
+        return False
+    if name == "token" or re.search(rf"(?:{_SECRET_NAME})\Z", name):
+        return True
+    return name.endswith(("token", "key")) and isinstance(value, str) and re.fullmatch(_RANDOM, value) is not None
 
 
 def as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:

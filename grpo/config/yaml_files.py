@@ -115,7 +115,9 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
 def without_masked_arguments(values: dict[str, Any], name: str) -> dict[str, Any]:
     """A run records no secret, so the argument that held one can't be taken from its settings."""
     for key, argument in masked_arguments(values):
-        log.info("%s has no secrets, so %s is left out unless %s gives it.", name, argument, flag(key))
+        log.info(
+            "%s has no secrets, so %s is left out. To have it, give the whole of %s again.", name, argument, flag(key)
+        )
         values = values | {key: {other: value for other, value in values[key].items() if other != argument}}
     return values
 

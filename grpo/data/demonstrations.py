@@ -43,8 +43,7 @@ def prompt_and_demonstration(
 
     `prompt` is from the column `name`. `padded` names the fields whose nulls stand for absent keys.
     """
-    if isinstance(columns.get("history"), list) and columns["history"]:
-        raise ValueError("it has earlier turns in 'history', which --sft does not read. Put all turns in 'messages'")
+    _check_columns(columns, completion)
     if isinstance(prompt, list):
         _check_roles(str(name), prompt)
     if completion is not None:
@@ -99,6 +98,28 @@ def _as_json(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (ValueError, TypeError) as error:
         raise ValueError(f"its reply can't be written as JSON ({error}). Store that value as text") from error
+
+
+def _check_columns(columns: Mapping[str, Any], completion: Any) -> None:
+    """Refuse what other trainers read from a whole row, or from a part of a message's text."""
+    if isinstance(columns.get("history"), list) and columns["history"]:
+        raise ValueError("it has earlier turns in 'history', which --sft does not read. Put all turns in 'messages'")
+    for key in ("weight", "loss", "loss_scale"):
+        if isinstance(columns.get(key), int | float) and columns[key] == 0:
+            raise ValueError(f"its '{key}' is {columns[key]}, and --sft trains on every row. Remove such rows")
+    if completion is not None and columns.get("label") is False:
+        raise ValueError("its 'label' is false, which marks a rejected reply. Remove such rows, or rename the column")
+    if (
+        isinstance(completion, str)
+        and (thinking := columns.get("reasoning_content"))
+        and str(thinking) not in completion
+    ):
+        raise ValueError("its 'reasoning_content' is beside the reply. Put both in one message, or remove that column")
+    for messages in filter(is_chat, columns.values()):
+        contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
+        for part in itertools.chain.from_iterable(contents):
+            if isinstance(part, dict) and not all(_loss_marks(without_nulls(part)).values()):
+                raise ValueError("a part of a message is marked as context only. Mark the whole message, or none of it")
 
 
 def _check_roles(name: str, messages: Messages) -> None:

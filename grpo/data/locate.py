@@ -75,7 +75,8 @@ def _files_of(value: str, for_evaluation: bool) -> tuple[list[Path], list[Path]]
 def locate_object(label: str, data: Any, for_evaluation: bool) -> LocatedData:
     """Rows that a script has passed: a list of dicts, or a data set of the `datasets` library."""
     if data is None:
-        raise UserError(f"The data {label} was a Python object. Start this run from its script, or give --data.")
+        flag = "--eval-data" if for_evaluation else "--data"
+        raise UserError(f"The data {label} was a Python object. Start this run from its script, or give {flag}.")
     if isinstance(data, list | tuple):
         return LocatedData(iter([(label, numbered(data))]), files=[label], version="", size=0)
     name = label.removeprefix(PYTHON_LABEL)

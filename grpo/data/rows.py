@@ -92,7 +92,9 @@ class ColumnChoice:
         padded = padded_fields(record)
         prompt = checked_prompt(name, columns[name], self.prompts_may_be_empty, padded) if name else ""
         instruction = None
-        is_alpaca = name == "instruction" and isinstance(prompt, str) and "input" not in self.placeholders
+        is_alpaca = (
+            name == "instruction" and isinstance(prompt, str) and {"input", "instruction"}.isdisjoint(self.placeholders)
+        )
         if is_alpaca and (alpaca_input := _alpaca_input(columns)):
             instruction = str(prompt)
             prompt = f"{prompt}\n\n{alpaca_input}"

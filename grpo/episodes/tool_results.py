@@ -29,14 +29,12 @@ def text_of_result(tool: str, result: Any) -> str:
 
 
 def check_has_text(source: str, result: Any) -> None:
-    if isinstance(result, str):
-        if address := _DATA_ADDRESS.match(result):
-            raise TypeError(f"{source} returned {_MEDIA_PARTS[address[1]]}. {ONLY_TEXT}")
-        return
     unchecked = [result]
     seen = {}  # it holds each value, so that no id is used again
     while unchecked:
         value = unchecked.pop()
+        if isinstance(value, str) and (address := _DATA_ADDRESS.match(value)):
+            raise TypeError(f"{source} returned {_MEDIA_PARTS[address[1]]}. {ONLY_TEXT}")
         if isinstance(value, _SCALARS) or id(value) in seen:
             continue
         seen[id(value)] = value

@@ -10,7 +10,7 @@ from grpo.config.parts import Config
 from grpo.config.resolve import resolve
 from grpo.config.schema import SECTION_OF, Settings
 from grpo.evaluation.candidates import Candidate, find_candidates
-from grpo.evaluation.run_history import joint_split, lowest_held_out_reward
+from grpo.evaluation.run_history import joint_split, lowest_held_out_reward, with_prompts_known_otherwise
 from grpo.launch import open_source, read_architecture
 from grpo.machine import Machine
 from grpo.mixture import TaskCode, open_mixture, open_rewards_and_data, with_episode_defaults
@@ -18,7 +18,7 @@ from grpo.rollout.task import Task
 from grpo.rollout.vllm.rules import check_engine
 from grpo.run.checkpoint_source import open_source_of
 from grpo.run.hub_revisions import agreed_revisions, with_revisions
-from grpo.run.own_settings import overlaid_on_a_run
+from grpo.run.own_settings import overlaid_on_a_run, refuse_code_from
 from grpo.run.restart import first_start
 from grpo.types import PythonObjects
 from megatron_bridge.errors import UserError
@@ -79,6 +79,8 @@ def prepare_evaluation(
     for candidate in candidates:
         config = _config_of(candidate, settings, machine)
         source = _source_of(candidate, config.settings)
+        if not models:
+            history = with_prompts_known_otherwise(history, config, given, from_runs, objects)
         if settings.evaluation.eval_data and not history.began_in_format_1:  # the split says what was trained on
             config = replace(config, data=replace(config.data, training=()))
         if models and engine_key(source) == engine_key(models[-1].source):
@@ -112,7 +114,10 @@ def _shared_settings(given: dict[str, Any], from_runs: list[Candidate], machine:
     replica_ranks = trained_with.rollout_tp or trained_with.tp
     if machine.cuda and machine.ranks % replica_ranks == 0:
         stored["rollout_tp"] = replica_ranks
-    return Settings.of(overlaid_on_a_run(stored, given, ranks=None) | NO_TRAINING)
+    values = overlaid_on_a_run(stored, given, ranks=None)
+    if from_runs[0].checkpoint and not from_runs[0].run:
+        refuse_code_from(from_runs[0].checkpoint, values, EVALUATION_KEYS & values.keys() - given.keys())
+    return Settings.of(values | NO_TRAINING)
 
 
 def _config_of(candidate: Candidate, shared: Settings, machine: Machine) -> Config:

@@ -15,6 +15,7 @@ from typing import Any
 from grpo.rewards.units import Quantity
 
 SIGNIFICANT_DIGITS = 6  # the fewest to which a decimal may be rounded
+FLOAT_DIGITS = 15  # the most that count: a float that was printed has noise after them
 EXACT_DIGITS = 60  # to which exact expressions, such as roots, are evaluated
 DEEPEST_NESTING = 16  # of brackets; the parser's time grows fast with it
 SECONDS = 5  # for one comparison
@@ -157,7 +158,7 @@ def _agree(one: Decimal, other: Decimal, digits: int = 0) -> bool:
 
     Unless `digits` is given, every digit counts that both have written.
     """
-    digits = digits or max(min(_digits(one), _digits(other)), SIGNIFICANT_DIGITS)
+    digits = min(digits or max(min(_digits(one), _digits(other)), SIGNIFICANT_DIGITS), FLOAT_DIGITS)
     contexts = [Context(digits, rounding) for rounding in (ROUND_HALF_UP, ROUND_DOWN)]
     return any(context.plus(one) == context.plus(other) for context in contexts)
 

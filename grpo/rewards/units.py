@@ -30,7 +30,7 @@ _POWER = r"(?:\^\{?-?\d\}?)?"
 _WORD = rf"(?:[A-Za-z][A-Za-z'.]*[A-Za-z]|[msghLNJWVK](?! [a-zA-Z]\b)){_POWER}"
 _LABEL_WORDS = rf"(?:[A-Z]-)?{_WORD}\.?(?:[ /,-]+[A-Za-z][A-Za-z'.]*{_POWER})*"
 _LABEL = re.compile(rf"(?<=[\d}}%]) \(({_LABEL_WORDS})\)(?=,|\Z)")  # as ASDiv writes units: "12 (pears)"
-_NO_LABEL = re.compile(rf"\b(?:(?!sec\b)(?:{FUNCTIONS})|not|maybe|wrong|incorrect|mod)\b")
+_NO_LABEL = re.compile(rf"\b(?:(?!sec\b)(?:{FUNCTIONS})|not|maybe|wrong|incorrect|mod|squared|cubed|factorial)\b")
 _AFTER_A_QUANTITY = [
     re.compile(rf"(?<=[\w}})!%]) ?((?:(?:\\mu ?)?(?:{TEXT.pattern}|\\Omega){_POWER} ?(?:/|\\cdot)? ?)+)\Z"),
     re.compile(rf"(?<=[\d}})!%i]) ({_WORD}(?:[ /]+{_WORD}){{0,3}})\Z"),
@@ -57,15 +57,15 @@ def with_unit_apart(latex: str) -> Quantity:
                 continue
             if is_written_as_text or re.search("[A-Za-z]{2}", words):
                 return Quantity(before, _known_units(words))
-            if _is_one_number(before.rpartition("=")[2]):
+            if _has_no_variable(before.rpartition("=")[2]):
                 return Quantity(before, _known_units(words), with_letters=latex)
     return Quantity(latex)
 
 
-def _is_one_number(latex: str) -> bool:
-    """After a variable or a sum, as in "n + 2 m", a lone letter is a variable too."""
+def _has_no_variable(latex: str) -> bool:
+    """After a variable, as in "n + 2 m", a lone letter is a variable too."""
     without_names = re.sub(r"\\(?:[dt]?frac|sqrt|pi|times|cdot)|(?<=\d)[eE][-+]?(?=\d)|\^\{?[-+]", "", latex.strip())
-    return not re.search(r"[A-Za-z]|(?<=[\d})]) ?[-+]", without_names)
+    return not re.search(r"[A-Za-z]|(?<=[\d})]) ?[-+] ?[\d.]+\Z", without_names)
 
 
 def _known_units(words: str) -> frozenset[str]:

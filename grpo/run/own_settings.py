@@ -1,25 +1,28 @@
 """On a resume or a branch, a setting that is not given keeps the run's own value."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from grpo.config.absolute_paths import CODE_KEYS
+from grpo.config.resolve_tasks import DEFAULT_TOKENS
 from grpo.config.schema import Settings, flag
+from grpo.config.secrets import LIBRARY_KEYS
 from grpo.config.task_settings import data_by_name
 from grpo.config.yaml_files import overlaid, read_config_file, without_masked_arguments
 from grpo.run.folder import RunFolder
 from megatron_bridge.checkpoint.manifest import MANIFEST, DamagedCheckpointError, Manifest
-from megatron_bridge.errors import UserError
+from megatron_bridge.errors import UserError, shown
 from megatron_bridge.spec.layout import AXES, Layout
 
 log = logging.getLogger(__name__)
 
-LAYOUT_KEYS = (*AXES, "rollout_tp")
 # A branch is a new run, so these are not its own.
 NOT_BRANCHED_KEYS = ("output", "resume_from", "time_limit", "profile", "profile_growth")
 # Where the key is given, the run's own values of these would override it.
-REPLACED_BY = {"data": ("rollouts",), "rollouts": ("sft", "steps"), "reward": ("sft",)}
-WEIGHTS_OF = {"data": "data_weights", "reward": "reward_weights"}
+REPLACED_BY = {"data": ("rollouts",), "rollouts": ("sft", "steps"), "reward": ("sft",), "agent": ("sft",)}
+LENGTH_KEYS = ("max_prompt_tokens", "max_new_tokens", "max_total_tokens")
 
 
 def with_the_runs_own_settings(given: dict[str, Any], ranks: int | None) -> dict[str, Any]:
@@ -27,22 +30,22 @@ def with_the_runs_own_settings(given: dict[str, Any], ranks: int | None) -> dict
 
     `ranks` is how many were started, or None if any number will do.
     """
-    origin, stored = _stored_settings(Settings.of(given))
-    if origin is None:
+    run = Settings.of(given).run
+    folder = RunFolder(Path(run.output or ""))
+    if run.output and folder.has_settings():
+        folder.read_identity()  # which refuses another program's folder
+        origin = folder.config
+        values = overlaid_on_a_run(read_config_file(origin), given, ranks)
+    elif run.resume_from and Path(run.resume_from, MANIFEST).exists():
+        origin = Path(run.resume_from)
+        stored = {key: value for key, value in settings_of_checkpoint(origin).items() if key not in NOT_BRANCHED_KEYS}
+        values = overlaid_on_a_run(stored, given, ranks)
+        refuse_code_from(origin, values, values.keys() - given.keys())
+    else:
         return given
-    values = overlaid_on_a_run(stored, given, ranks)
     defaults = Settings().flat()
     if kept := [flag(key) for key, value in values.items() if key not in given and value != defaults[key]]:
         log.info("Not given, and so as in %s: %s", origin, ", ".join(kept))
-    return values
-
-
-def overlaid_on_a_run(stored: dict[str, Any], given: dict[str, Any], ranks: int | None) -> dict[str, Any]:
-    """Returns the given settings, and those of the run that still go with them."""
-    outdated = _outdated_keys(given, stored, ranks)
-    values = overlaid({key: value for key, value in stored.items() if key not in outdated}, given)
-    if "data_settings" not in given and values.get("data_settings"):
-        values["data_settings"] = _of_remaining_sets(Settings.of(values))
     return values
 
 
@@ -53,36 +56,88 @@ def settings_of_checkpoint(checkpoint: Path) -> dict[str, Any]:
         raise UserError(f"The checkpoint is damaged: {error}. Give another.") from error
 
 
-def _stored_settings(given: Settings) -> tuple[Path | None, dict[str, Any]]:
-    """Returns where they are from, and the settings. A new run has none."""
-    folder = RunFolder(Path(given.run.output or ""))
-    if given.run.output and folder.has_settings():
-        folder.read_identity()  # which refuses another program's folder
-        return folder.config, read_config_file(folder.config)
-    checkpoint = Path(given.run.resume_from or "")
-    if given.run.resume_from and (checkpoint / MANIFEST).exists():
-        stored = settings_of_checkpoint(checkpoint)
-        return checkpoint, {key: value for key, value in stored.items() if key not in NOT_BRANCHED_KEYS}
-    return None, {}
+def refuse_code_from(checkpoint: Path, values: dict[str, Any], taken_keys: Collection[str]) -> None:
+    """A checkpoint may be somebody else's, so it can't choose what is imported, as a library's argument may."""
+    for key in sorted(taken_keys):
+        names_a_file = key in (*CODE_KEYS, "data_settings") and ".py" in str(values[key])
+        if names_a_file or (key in LIBRARY_KEYS and values[key]):
+            raise UserError(
+                f"{checkpoint} was trained with {flag(key)} {shown(values[key])}, and a checkpoint can't choose code "
+                f"to run. Give {flag(key)} yourself, or the run's config.yaml as --config."
+            )
 
 
-def _outdated_keys(given: dict[str, Any], stored: dict[str, Any], ranks: int | None) -> list[str]:
-    """Returns the stored settings that belong to a value that the command replaces."""
-    both = Settings.of(overlaid(stored, given))
+def overlaid_on_a_run(stored: dict[str, Any], given: dict[str, Any], ranks: int | None) -> dict[str, Any]:
+    """Returns the given settings, and those of the run that still go with them."""
+    then = Settings.of(stored)
+    now = Settings.of(overlaid(stored, given))
     outdated = [replaced for key, keys in REPLACED_BY.items() if given.get(key) for replaced in keys]
-    lengths = {key: len(value) if isinstance(value, list) else 1 for key, value in both.flat().items()}
-    outdated += [weights for key, weights in WEIGHTS_OF.items() if key in given and lengths[key] != lengths[weights]]
-    if given.get("eval_data") and not stored.get("eval_data") and not stored.get("eval_every"):
-        outdated.append("eval_every")  # it was 0 only for want of --eval-data
+    outdated += _outdated_defaults(then, now) + _outdated_objective(then, now)
+    if not _keeps_layout(now, given, ranks):
+        outdated += [*AXES, "rollout_tp"]
+    kept = {key: value for key, value in stored.items() if key not in outdated}
 
-    layout = Layout(**{axis: getattr(both.layout, axis) for axis in AXES})
-    fits = ranks is None or (ranks % layout.fewest_ranks == 0 and ranks % (both.layout.rollout_tp or 1) == 0)
-    names_a_whole_layout = "model" in given and not given.keys().isdisjoint(AXES)
-    if names_a_whole_layout or not fits:
-        outdated += LAYOUT_KEYS
+    sets = data_by_name("data", now.data.data)
+    if then.data.data_weights and "data_weights" not in given:
+        kept["data_weights"] = _weights_of(
+            list(sets), list(data_by_name("data", then.data.data)), then.data.data_weights
+        )
+    if then.rewards.reward_weights and "reward_weights" not in given:
+        rewards, earlier = ([Path(spec).name for spec in each.rewards.reward] for each in (now, then))
+        kept["reward_weights"] = _weights_of(rewards, earlier, then.rewards.reward_weights)
+    if then.data.data_settings:
+        sets |= data_by_name("eval_data", now.evaluation.eval_data)
+        kept["data_settings"] = {name: own for name, own in then.data.data_settings.items() if name in sets}
+    return overlaid(kept, given)
+
+
+def _outdated_defaults(then: Settings, now: Settings) -> list[str]:
+    """A run records the defaults that it has worked out. Returns those that came from a changed setting."""
+    outdated = []
+    if now.evaluation.eval_data and not then.evaluation.eval_data and not then.evaluation.eval_every:
+        outdated.append("eval_every")
+    gains_own_reward = (now.episodes.agent or now.episodes.env) and not (then.episodes.agent or then.episodes.env)
+    if gains_own_reward and then.rewards.reward == Settings().rewards.reward:
+        outdated.append("reward")
+    earlier = then.flat()
+    if any(now.flat()[key] != earlier[key] for key in LENGTH_KEYS):
+        total = then.sampling.max_total_tokens
+        defaults = {
+            "max_prompt_tokens": total // 2 if total else DEFAULT_TOKENS,
+            "max_new_tokens": total or DEFAULT_TOKENS,
+        }
+        outdated += [key for key, default in defaults.items() if earlier[key] == default]
     return outdated
 
 
-def _of_remaining_sets(settings: Settings) -> dict[str, Any]:
-    names = data_by_name("data", settings.data.data) | data_by_name("eval_data", settings.evaluation.eval_data)
-    return {name: own for name, own in settings.data.data_settings.items() if name in names}
+def _outdated_objective(then: Settings, now: Settings) -> list[str]:
+    """Returns the settings of a term that the objective no longer has."""
+    outdated = []
+    if then.objective.kl_coef and not now.objective.kl_coef:
+        outdated.append("reference")
+    if now.objective.loss in ("cispo", "sapo"):
+        outdated.append("dual_clip")
+    return outdated
+
+
+def _keeps_layout(now: Settings, given: dict[str, Any], ranks: int | None) -> bool:
+    if "model" in given and not given.keys().isdisjoint(AXES):  # such a command names a whole layout
+        return False
+    layout = Layout(**{axis: getattr(now.layout, axis) for axis in AXES})
+    return ranks is None or (ranks % layout.fewest_ranks == 0 and ranks % (now.layout.rollout_tp or 1) == 0)
+
+
+def _weights_of(names: list[str], earlier_names: list[str], weights: tuple[float, ...]) -> list[float]:
+    """A weight stays with its name. Where some are replaced by as many others, those take the weights that are left."""
+    by_name = dict(zip(earlier_names, weights, strict=False))
+    left = [weight for name, weight in by_name.items() if name not in names]
+    added = [name for name in names if name not in by_name]
+    if names == earlier_names:
+        return list(weights)
+    if added and len(added) != len(left):
+        raise UserError(
+            f"The run has weights for {', '.join(earlier_names)}, and none for {added[0]}. "
+            "Give a weight for each, with --data-weights or --reward-weights."
+        )
+    by_name |= zip(added, left, strict=False)
+    return [by_name[name] for name in names]

@@ -161,6 +161,10 @@ def test_it_cannot_be_answered_on_the_training_set(baseline, models, tmp_path):
         assert prompts_to_evaluate(models("llama"), name, eval_data=str(mixed)) == ["New?"]
         with pytest.raises(UserError, match="among its training data"):
             prompts_to_evaluate(name, eval_data=str(only_trained))
+    noted = runs.write_records(tmp_path / "noted.jsonl", [row | dict(note="!") for row in runs.lines(mixed)])
+    assert prompts_to_evaluate(run, eval_data=str(noted), prompt_template="{prompt}{note}") == ["New?!"]
+    reward = runs.SMALL["reward"]
+    assert prompts_to_evaluate(models("llama"), data=str(only_trained), eval_data=str(mixed), reward=reward) == ["New?"]
     with pytest.raises(UserError, match="No run is named, so there is nothing to evaluate on"):
         prompts_to_evaluate(models("llama"), data=str(mixed))
 
@@ -174,13 +178,14 @@ def test_a_flag_wins_over_the_runs_value_for_evaluation(baseline, tmp_path):
         assert launch.models[0].tasks[0].config.sampling.temperature == temperature
 
 
-def test_mistakes(baseline, models):
+def test_mistakes(baseline, models, tmp_path):
     run = baseline.folder
     for names, arguments, message in (
         ([run], dict(steps=["7"]), "no checkpoint of step 7 in .* one of: 1, 2, 3, 4"),
         ([models("llama")], dict(steps=["best"]), "is not a run folder"),
         ([run], dict(file=run / "metrics.jsonl"), "exists, and is not an evaluation"),
         ([run], dict(file=run), "exists, and is not an evaluation"),
+        ([shutil.copytree(run / "checkpoints" / "step_000002", tmp_path / "a" / "b")], {}, "can't choose code"),
         ([], dict(), "Name a run folder"),
     ):
         with pytest.raises(UserError, match=message):

@@ -191,7 +191,7 @@ def test_a_verl_job_with_dynamic_sampling_and_named_evaluations(models, tmp_path
     settings |= dict(eval_data=[f"a={test}", f"b={test}"], eval_samples=4, eval_max_new_tokens=30, eval_top_p=0.9)
     settings |= dict(stop=["z", "Q"], max_total_tokens=20, max_new_tokens=16, wandb_project="p", top_k=50)
     printed = runs.train(model=models("llama"), output=run, steps=1, before=offline_wandb, **settings)
-    assert "importance correction is off" in printed and list(run.glob("wandb/offline-run-*/*.wandb"))
+    assert "importance correction" not in printed and list(run.glob("wandb/offline-run-*/*.wandb"))
 
     records = runs.rollouts(run, 1)
     kept = {r["group"] for r in records if not r.get("dropped")}

@@ -379,6 +379,10 @@ def test_skipping_a_large_row_of_a_csv_file_loses_no_other(tmp_path_factory, row
         ("videopath", "a.mp4", True),
         ("audio", {"array": [0.1, 0.2], "sampling_rate": 16000}, True),
         ("multi_modal_data", {"image": [b"PNG"]}, True),
+        ("images", ["s3://bucket/1"], True),
+        ("image", {"path": "x/1", "bytes": None}, True),
+        ("image_path", "/data/img/17", True),
+        ("social_media", "https://example.org/a", False),
         ("image", "python:3.11", False),
         ("images", ["python:3.11", "ghcr.io/team/tests:2"], False),
         ("image_name", "swebench/sweb.eval.x86_64.django-11099:latest", False),
@@ -411,6 +415,7 @@ def test_a_row_with_media_is_refused_and_one_of_text_is_not(column, value, is_me
         (dict(prompt_template="Q: {prompt}"), ["Q: Add.\n\n1 and 2", "Q: Add.\n\n34", "Q: Say 5."]),
         (dict(prompt_template="{input}|{prompt}"), ["1 and 2|Add.", "34|Add.", "|Say 5."]),
         (dict(prompt_template="{instruction}"), ["Add.", "Add.", "Say 5."]),
+        (dict(prompt_template="{instruction}", prompt_column="instruction"), ["Add.", "Add.", "Say 5."]),
     ],
 )
 def test_alpacas_instruction_and_input_are_both_in_the_prompt(tmp_path, settings, prompts):

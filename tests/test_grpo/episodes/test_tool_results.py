@@ -119,3 +119,8 @@ def test_a_tool_that_is_declared_to_return_an_image_is_refused_at_the_launch(cha
 
     with pytest.raises(grpo.UserError, match="The tool look is declared to return an image"):
         chats.prepare(chat_model, ["q"], tools=[look])
+
+
+def test_a_picture_inside_a_result_is_refused():
+    with pytest.raises(TypeError, match="returned an image"):
+        text_of_result("look", {"screenshot": "data:image/png;base64,AAAA"})

@@ -23,6 +23,10 @@ def boxed(*texts):
 
 # An answer, completions that are right, and completions that are wrong.
 MATH = [
+    (10 / 3, boxed(r"\frac{10}{3}", "3.333333"), boxed(r"\frac{11}{3}", "3.333343")),
+    (2**0.5, boxed(r"\sqrt{2}"), boxed(r"\sqrt{3}")),
+    ("5", boxed("5 (pears)"), boxed("5 (squared)", "5 (factorial)")),
+    (r"2+\sqrt{3}", boxed(r"2+\sqrt{3} m"), boxed(r"2-\sqrt{3} m")),
     ("47", ["47", "36 + 11 = 47", "It is 47.0", r"\boxed{47} or 3", "The sum of 36 and 11 is 47."], ["", "470", "-47"]),
     ("47", ["It is 47, not 48", "(It is 47)", "x=47", "**47**", "47 apples"], ["It is 48, not 47", "48 or 47", "4 7"]),
     ("47", ["The answer is 47. I checked 2 times.", "Answer: 47, since 40 + 7 is."], ["The answer is not 47"]),

@@ -12,12 +12,14 @@ from grpo.config.schema import Settings
 from grpo.config.secrets import MASK, without_secrets
 from grpo.config.yaml_files import given_values
 from grpo.launch import generation_settings
-from grpo.run.own_settings import with_the_runs_own_settings
+from grpo.run.own_settings import overlaid_on_a_run, with_the_runs_own_settings
 from grpo.run.resume import FoundCheckpoint, resume_state
 from grpo.types import TrainState
+from megatron_bridge.errors import UserError
 
 STORED = dict(model="m", data=["a.jsonl", "b.jsonl"], lr=1e-5, reward=["exact", "format"], tp=2, recompute="full")
 STORED |= dict(data_weights=[1, 2], reward_weights=[1, 0.1], data_settings={"b": {"max_new_tokens": 9}}, eval_every=0)
+LENGTHS = ["max_prompt_tokens", "max_new_tokens"]
 AGAIN = dict(model="m", data=["a.jsonl", "b.jsonl"])
 
 
@@ -42,8 +44,9 @@ def resumed(baseline, tmp_path):
         (AGAIN, 1, dict(tp=1)),
         (AGAIN | dict(pp=2), 4, dict(tp=1, pp=2)),
         (dict(pp=2), 4, dict(pp=2)),
-        (dict(data="a.jsonl"), 2, dict(data="a.jsonl", data_weights=[], data_settings={})),
-        (dict(reward="math"), 2, dict(reward="math", reward_weights=[])),
+        (dict(data="a.jsonl"), 2, dict(data="a.jsonl", data_weights=1, data_settings={})),
+        (dict(data=["b.jsonl", "a.jsonl"]), 2, dict(data=["b.jsonl", "a.jsonl"], data_weights=[2, 1])),
+        (dict(reward=["format", "math"]), 2, dict(reward=["format", "math"], reward_weights=[0.1, 1])),
         (dict(eval_data="c.jsonl"), 2, dict(eval_data="c.jsonl", eval_every=None)),
     ],
 )
@@ -59,9 +62,32 @@ def test_what_is_given_is_not_overridden_by_where_the_run_got_its_rollouts(resum
 
 def test_a_branch_keeps_the_settings_of_its_checkpoint(baseline, tmp_path):
     given = dict(resume_from=str(baseline.folder / "checkpoints" / "step_000002"), output=str(tmp_path / "new"))
-    values = with_the_runs_own_settings(given, ranks=1)
-    assert values["lr"] == runs.SMALL["lr"] and values["reward"] == runs.SMALL["reward"]
-    assert values["output"] == given["output"]
+    with pytest.raises(UserError, match=r"--reward .*user_rewards.* can't choose code to run"):
+        with_the_runs_own_settings(given, ranks=1)
+    values = with_the_runs_own_settings(given | dict(reward="math"), ranks=1)
+    assert values["lr"] == runs.SMALL["lr"] and values["output"] == given["output"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "cleared"),
+    [
+        (dict(max_total_tokens=40, max_prompt_tokens=20, max_new_tokens=40), dict(max_total_tokens=120), LENGTHS),
+        (dict(max_total_tokens=40, max_prompt_tokens=9, max_new_tokens=40), dict(max_total_tokens=120), LENGTHS[1:]),
+        (dict(max_prompt_tokens=1024, max_new_tokens=1024), dict(max_new_tokens=3500), LENGTHS[:1]),
+        (dict(max_prompt_tokens=1024, max_new_tokens=1024), dict(max_new_tokens=1024), []),
+        (dict(reward="math", sft=True), dict(agent="a.py:play"), ["reward", "sft"]),
+        (dict(reward="math", agent="a.py:play"), dict(agent="b.py:play"), []),
+        (dict(kl_coef=0.1, reference="r"), dict(kl_coef=0), ["reference"]),
+        (dict(dual_clip=3), dict(loss="cispo"), ["dual_clip"]),
+    ],
+)
+def test_what_followed_from_a_changed_setting_is_not_kept(stored, given, cleared):
+    assert [key for key in stored if key not in overlaid_on_a_run(stored, given, ranks=1)] == cleared
+
+
+def test_a_new_reward_gets_no_weight_in_silence(resumed):
+    with pytest.raises(UserError, match="has weights for exact, format, and none for math"):
+        resumed(dict(reward=["exact", "format", "math"]))
 
 
 @pytest.mark.parametrize(
@@ -72,10 +98,16 @@ def test_a_branch_keeps_the_settings_of_its_checkpoint(baseline, tmp_path):
             {"a": {"API-Key": "abc", "aws_secret_access_key": "d"}},
             {"a": {"API-Key": MASK, "aws_secret_access_key": MASK}},
         ),
-        ("https://me:pw@host/a@b", f"https://{MASK}@host/a@b"),
+        ("https://me:p@s/s+@host/a", f"https://{MASK}@host/a"),
+        (
+            '{"api_key":"abc"} password=abc x-api-key: abcdefgh1234',
+            f'{{"api_key":"{MASK}"}} password={MASK} x-api-key: {MASK}',
+        ),
+        ("https://h/?key=AIzaSyA1234567890", f"https://h/?key={MASK}"),
+        ({"HUGGING_FACE_HUB_TOKEN": "a", "clientSecret": "b"}, {"HUGGING_FACE_HUB_TOKEN": MASK, "clientSecret": MASK}),
         ("http://host/v1?x=1&access_token=abc&y=2", f"http://host/v1?x=1&access_token={MASK}&y=2"),
         ("401 for url: https://h/?X-Amz-Signature=ab12 then", f"401 for url: https://h/?X-Amz-Signature={MASK} then"),
-        ("{'Authorization': 'Bearer abcdefghijklmnop'}", f"{{'Authorization': 'Bearer {MASK}'}}"),
+        ("{'Authorization': 'Bearer abcdefghijklmno1'}", f"{{'Authorization': 'Bearer {MASK}'}}"),
         ("{'api_key': 'abc'}", f"{{'api_key': '{MASK}'}}"),
         (["hf_" + "a" * 34], [MASK]),
     ],
@@ -87,6 +119,11 @@ def test_secrets_are_masked(value, expected):
 def test_what_only_looks_like_a_secret_stays():
     values = {"eos_token": "</s>", "hf_token": True, "max_new_tokens": 4, "data": "owner/name@train", "sort_key": "a"}
     values |= {"output": "runs/task-a-very-long-name-of-a-run-1", "url": "https://host/a?page=2"}
+    values |= {
+        "key": "B",
+        "error": "ssh://git@host:22/a?key=color&sort_key=price: Missing Bearer authentication header",
+    }
+    values |= {"other": "sk-learn-compatible-estimators, password: required, http://host:8080/@me"}
     assert without_secrets(values) == values
     assert without_secrets(Settings().flat()) == Settings().flat()
 

@@ -235,6 +235,13 @@ def calling(arguments):
         (dict(completion=[assistant("a"), user("b") | {"loss": True}]), "a user message has 'loss'"),
         (dict(completion=[assistant("a", train_detail=[{"begin_offset": 0}])]), "'train_detail'"),
         (dict(completion=[assistant("a", images=["a.png"])]), "has 'images'"),
+        (dict(completion="a", weight=0), "its 'weight' is 0"),
+        (dict(completion="a", label=False), "marks a rejected reply"),
+        (dict(completion="a", reasoning_content="Hm."), "'reasoning_content' is beside the reply"),
+        (
+            dict(completion=[assistant([{"type": "text", "text": "a", "train": False}])]),
+            "a part of a message is marked",
+        ),
         (dict(completion="a", history=[["b", "c"]]), "'history'"),
         (dict(completion="a", chat_template_kwargs={"enable_thinking": False}), "its 'chat_template_kwargs' sets"),
         (dict(completion="2 \u00d7 3"), "the tokenizer loses"),
