@@ -14,7 +14,7 @@ setup:
 setup-emulated: setup
 	@scripts/setup_emulated.sh
 
-# For the benchmark, and for its chat templates. With it comes Liger, which it uses on a GPU.
+# For the benchmark, and for the tests' chat templates. With it comes Liger, which it uses on a GPU.
 # Their own dependencies are among the pins already.
 setup-trl: setup
 	$(BIN)/uv pip install --quiet --python .venv --no-deps --require-hashes -r requirements/bench.txt
@@ -40,18 +40,18 @@ format: setup
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-test: setup
+test: setup-trl
 	$(PYTEST_IN_PARALLEL) -m "not slow and not emulated and not gpu and not te"
 
 # Needs a C compiler.
-test-emulated: setup-emulated
+test-emulated: setup-emulated setup-trl
 	$(PYTEST_IN_PARALLEL) -m "emulated and not slow"
 
 test-slow: setup-emulated setup-trl
 	$(BIN)/pytest -m slow
 
 # Needs Chromium, Firefox and WebKit: see docs/report.md.
-test-browser: setup
+test-browser: setup-trl
 	$(BIN)/pytest -m browser
 
 # PYTHON=python runs these in an environment of your own, such as the Docker image's.

@@ -35,9 +35,8 @@ def _without_libraries_warnings() -> Iterator[None]:
     with contextlib.ExitStack() as restoring:
         restoring.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=rf"({'|'.join(LIBRARIES)})(\.|$)")
+        vllm_level = os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR").upper()  # an engine reads it as it starts
         for logger in map(logging.getLogger, LIBRARY_LOGGERS):
-            if logger.name != "vllm" or "VLLM_LOGGING_LEVEL" not in os.environ:
-                restoring.callback(logger.setLevel, logger.level)
-                logger.setLevel(logging.ERROR)
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # vLLM sets its logger's level when it is imported
+            restoring.callback(logger.setLevel, logger.level)
+            logger.setLevel(vllm_level if logger.name == "vllm" else logging.ERROR)
         yield

@@ -6,15 +6,17 @@ import io
 import itertools
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from grpo.data.row_order import RowOrder, Shuffle
 from grpo.rollout.records import from_line, to_line, to_record
 from grpo.types import CarriedGroup, DataPosition, Forecast, Rollout, SamplingState, TrainState
-from megatron_bridge.parallel.world import World
 from megatron_bridge.spec.architecture import Architecture
+
+if TYPE_CHECKING:
+    from megatron_bridge.parallel.world import World
 
 CARRIED_FILES = "carried_*.jsonl"
 ROWS_FILE = "rows.npz"
@@ -94,7 +96,7 @@ def carried_files(rollouts: tuple[Rollout, ...], rank: int) -> dict[str, bytes]:
     return {CARRIED_FILES.replace("*", str(rank)): b"".join(to_line(to_record(rollout)) for rollout in rollouts)}
 
 
-def with_carried_rollouts(state: TrainState, files: list[Path], model: Architecture, world: World) -> TrainState:
+def with_carried_rollouts(state: TrainState, files: list[Path], model: Architecture, world: "World") -> TrainState:
     """The ranks share the reading, and then deal the rollouts out, whatever layout wrote them. Collective."""
     if not state.sampling.carried:
         return state

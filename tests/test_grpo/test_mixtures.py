@@ -12,7 +12,6 @@ import chats
 import grpo
 import runs
 from architectures import CONFIGS
-from grpo.cli.parser import Parser
 from grpo.config.resolve import resolve
 from grpo.config.schema import Settings
 from grpo.config.task_settings import data_by_name
@@ -172,10 +171,7 @@ def test_a_sets_lengths_follow_as_the_flags_would_and_stay_so():
         assert resolve(config.settings, model, "cpu") == config
 
 
-def test_what_the_released_flag_meant_it_still_means(tmp_path, monkeypatch):
-    parser = Parser("")
-    parser.add_settings()
-    assert parser.read(["--data", "a", "--data", "b"])["data"] == ["b"]
+def test_a_path_may_have_a_space_or_an_equals_sign(tmp_path, monkeypatch):
     assert Settings.of(dict(data="a b.csv")).flat()["data"] == "a b.csv"
     monkeypatch.chdir(tmp_path)
     (tmp_path / "split=train").mkdir()

@@ -27,7 +27,7 @@ STAND_INS = {
         for node in 0 1; do SLURM_NODEID=$node "$@" || exit; done
     """,
     "torchrun": """
-        DESCRIPTORS=$(ulimit -Sn) env -0 >"$RECORDS/node_$PET_NODE_RANK"
+        ARGUMENTS="$*" DESCRIPTORS=$(ulimit -Sn) env -0 >"$RECORDS/node_$PET_NODE_RANK"
         mkdir -p "$TRITON_CACHE_DIR" && touch "$TRITON_CACHE_DIR/kernel_of_job_$SLURM_JOB_ID"
     """,
 }
@@ -110,6 +110,14 @@ def test_a_saved_cache_that_is_damaged_or_cannot_be_written_stops_nothing(submit
     assert result.returncode == 0 and "Not every node could unpack" in result.stdout
     result = submit(SAVED_CACHE=str(tmp_path / "train.py" / "cache.tar"))
     assert result.returncode == 0 and "could not be saved" in result.stdout
+
+
+def test_the_default_recipe_does_not_override_a_run_that_resumes(submit, tmp_path):
+    assert submit().returncode == 0
+    assert "--recipe qwen2.5-32b" in torchrun_environment(tmp_path, 0)["ARGUMENTS"]
+    (tmp_path / "runs" / "grpo-7" / "config.yaml").touch()
+    assert submit().returncode == 0
+    assert "--recipe" not in torchrun_environment(tmp_path, 0)["ARGUMENTS"]
 
 
 def test_models_stay_in_the_users_cache(submit, tmp_path):

@@ -1,15 +1,19 @@
 """A reward in TRL's form is given what TRL gives it. The replies are scripted."""
 
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import transformers as hf
-from trl import chat_template_utils
 
 import chats
 from chats import CODE, call
 from grpo.thinking import with_thinking_apart
 from megatron_bridge.errors import UserError
+
+with mock.patch.dict(os.environ):  # importing TRL would silence vLLM in every later test
+    from trl import chat_template_utils
 
 ANALYSIS = "<|channel|>analysis<|message|>"
 FINAL = "<|end|><|start|>assistant<|channel|>final<|message|>"

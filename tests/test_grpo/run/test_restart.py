@@ -70,7 +70,7 @@ def test_routers_are_frozen_as_trained(models, tmp_path):
     runs.succeeded(runs.start("export", [run]))
     for folder in (run / "hf", run / "hf_step_000003"):
         assert {name for name, tensor in runs.tensors(folder).items() if tensor.equal(trained[name])} == routers
-    runs.train(steps=4, **settings)
+    runs.train(steps=4, freeze_router=False, **settings)
     assert not any(runs.tensors(run / "hf")[name].equal(trained[name]) for name in routers)
 
 

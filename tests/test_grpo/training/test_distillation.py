@@ -15,6 +15,7 @@ import reference
 import runs
 import tiny
 from emulated import loop
+from grpo.config.schema import Settings
 from grpo.other_models import open_other_sources
 from megatron_bridge.source import Source
 from ranks import on_ranks
@@ -96,7 +97,7 @@ def errors_of_each(cases_and_files):
 
 def test_only_models_that_stop_on_other_tokens_take_a_second_pass(models, tmp_path):
     def merged(policy, teacher):
-        config = SimpleNamespace(other_models={"teacher": str(teacher)})
+        config = SimpleNamespace(other_models={"teacher": str(teacher)}, settings=Settings())
         return open_other_sources(config, Source.open(str(policy)))["teacher"].merged_end_tokens
 
     assert merged(models("llama", eos_token_id=(1, 5)), models("qwen3")) == ()
