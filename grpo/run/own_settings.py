@@ -32,7 +32,9 @@ def with_the_runs_own_settings(given: dict[str, Any], ranks: int | None) -> dict
     """
     run = Settings.of(given).run
     folder = RunFolder(Path(run.output or ""))
-    if run.output and folder.has_settings():
+    # A run with no checkpoint starts over, so a whole command may leave out the flag that ended its first start.
+    starts_over = given.keys() >= {"model", "data"} and not folder.saved()
+    if run.output and folder.has_settings() and not starts_over:
         folder.read_identity()  # which refuses another program's folder
         origin = folder.config
         values = overlaid_on_a_run(read_config_file(origin), given, ranks)

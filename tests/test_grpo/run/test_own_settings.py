@@ -27,7 +27,9 @@ AGAIN = dict(model="m", data=["a.jsonl", "b.jsonl"])
 def resumed(baseline, tmp_path):
     """resumed(given) are the settings of a command that resumes a run of STORED."""
 
-    def settings(given, ranks=2, stored=STORED):
+    def settings(given, ranks=2, stored=STORED, has_checkpoint=True):
+        if has_checkpoint:
+            (tmp_path / "checkpoints" / "step_000001").mkdir(parents=True, exist_ok=True)
         shutil.copy(baseline.folder / "run.json", tmp_path)
         (tmp_path / "config.yaml").write_text(yaml.safe_dump(Settings.of(stored).flat()))
         return Settings.of(with_the_runs_own_settings(given | dict(output=str(tmp_path)), ranks)).flat()
@@ -52,6 +54,11 @@ def resumed(baseline, tmp_path):
 )
 def test_a_setting_that_is_not_given_keeps_the_runs_value(resumed, tmp_path, given, ranks, changes):
     assert resumed(given, ranks) == Settings.of(STORED | changes | dict(output=str(tmp_path))).flat()
+
+
+def test_a_whole_command_starts_a_run_without_a_checkpoint_afresh(resumed):
+    assert resumed(AGAIN, has_checkpoint=False)["lr"] == Settings().optimization.lr
+    assert resumed({}, has_checkpoint=False)["lr"] == STORED["lr"]
 
 
 def test_what_is_given_is_not_overridden_by_where_the_run_got_its_rollouts(resumed):
