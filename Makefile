@@ -50,7 +50,7 @@ test-emulated: setup-emulated setup-trl
 test-slow: setup-emulated setup-trl
 	$(BIN)/pytest -m slow
 
-# Needs Chromium, Firefox and WebKit: see docs/report.md.
+# Needs Chromium, Firefox and WebKit: see CONTRIBUTING.md.
 test-browser: setup-trl
 	$(BIN)/pytest -m browser
 

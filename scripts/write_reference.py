@@ -19,8 +19,8 @@ NOTICE = "<!-- Written by scripts/write_reference.py. Edit {source}, and run tha
 
 FLAGS_OPENING = """# Flags
 
-In a checkout, `grpo-train` is also `train.py`, and `grpo-generate` is `generate.py`. Each command's `--help` shows the
-same as this page.
+This page lists every flag of every command, as `--help` does. In a checkout, `grpo-train` is also `train.py`, and
+`grpo-generate` is `generate.py`.
 
 A setting is also a key in a `--config` YAML file or a shipped `--recipe`, and a [keyword in Python](python.md):
 `--max-new-tokens` is `max_new_tokens`. Flags win over the file, and the file over the recipe. With no model from any of
@@ -31,8 +31,8 @@ A mistake ends the program with status 2 and one message. torchrun then adds its
 
 METRICS_OPENING = """# Metrics
 
-A line of a run's `metrics.jsonl` has `step`, and those of these that apply. TensorBoard and Weights & Biases get the
-same. A value that is not finite is written as `null`. A word in capitals stands for a name or a number.
+A run logs these metrics to `metrics.jsonl`, one line a `step`, and to TensorBoard and Weights & Biases.
+A value that is not finite is written as `null`. A word in capitals stands for a name or a number.
 [Coming from verl, TRL or NeMo RL](migrating.md#metrics) has their names for ours."""
 
 

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from ranks import ROOT
 
-GUIDES = ["overview", "first-run", "own-task", "agents", "scaling", "not-learning", "out-of-memory"]
+GUIDES = ["first-run", "own-task", "agents", "cluster", "not-learning"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MARKDOWN = MarkdownIt("commonmark").enable("table")
 SHELLS = ("bash", "sh", "shell", "console")

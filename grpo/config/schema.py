@@ -80,7 +80,7 @@ class DataSettings(Section):
 
     data: Strings = ("builtin:arithmetic",)
     """The prompts: a JSON Lines, JSON, Parquet, CSV or TSV file, a folder, a glob, or a hub data set as
-    OWNER/NAME[:CONFIG][@SPLIT]. Several make a mixture, and each may be NAME=DATA: see docs/mixtures.md."""
+    OWNER/NAME[:CONFIG][@SPLIT]. Several make a mixture, and each may be NAME=DATA: see docs/data.md."""
     data_weights: Numbers = ()
     """A weight for each data set: its share of the prompts. Default: its number of rows."""
     data_settings: SettingsByName = {}
@@ -108,7 +108,7 @@ class DataSettings(Section):
     max_prompt_tokens: PositiveInt | None = None
     """Longer prompts are dropped and counted. Default: 1024, or less to fit the context."""
     sft: bool = False
-    """Supervised training on the data's assistant messages, with no sampling and no reward (docs/sft.md)."""
+    """Supervised training on the data's assistant messages, with no sampling and no reward (docs/objectives.md)."""
 
 
 class EpisodeSettings(Section):
@@ -246,7 +246,7 @@ class ObjectiveSettings(Section):
     mask_truncated: bool = False
     """Don't train on episodes that reached the length limit: DAPO's overlong filtering. They stay in the baseline."""
     teacher: str | None = None
-    """A model to distil, as a hub id or folder. It scores the policy's own tokens: see docs/distillation.md."""
+    """A model to distil, as a hub id or folder. It scores the policy's own tokens: see docs/objectives.md."""
     teacher_coef: NonNegativeFloat = 1
     """A token's advantage gains this x (the teacher's log-prob - the policy's)."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None

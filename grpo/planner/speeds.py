@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-# The share of a rated figure that real kernels reach. docs/planning.md has the source of each figure here.
+# FLOPS and memory bandwidths are the SXM cards' rated figures, as listed by
+#   https://inferenceengineering.tech/cheat-sheets/hardware and https://willitrunai.com/es/gpus/h20-96gb
+# Links have their rated figures, for a node like NVIDIA's H200-SXM-141GBx8_TRT_MaxQ in MLPerf Inference v4.1.
+# All latencies and overheads are assumed. So are these shares of a rated figure that real kernels reach.
 MATRIX_SHARE = 0.6
 BANDWIDTH_SHARE = 0.8
 

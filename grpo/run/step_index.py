@@ -1,4 +1,4 @@
-"""A step's index: a Parquet file with one small row for each record of its rollouts. docs/report.md has the columns."""
+"""A step's index: a Parquet file with one small row for each record of its rollouts. See docs/run-folder.md."""
 
 import zlib
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""One function a model family, from its config.json to an Architecture. See docs/adding-a-family.md."""
+"""One function a model family, from its config.json to an Architecture. See docs/architecture.md."""
 
 from collections.abc import Callable
 
@@ -46,7 +46,7 @@ def architecture_of(config: HfConfig) -> Architecture:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise UserError(
             f"Models of type '{model_type}' are not supported. Use one of: {', '.join(FAMILIES)}. "
-            "docs/adding-a-family.md shows how to add a type."
+            "docs/architecture.md shows how to add a type."
         )
     quantization_of(config.whole)  # refuses what can't be read
     check_config(config)

@@ -1,4 +1,15 @@
-"""An emulated GPU: see docs/emulator.md. Importing this changes nothing; `install` does, for the whole process."""
+"""An emulated GPU: see docs/gpu.md#the-emulated-gpu. Importing this changes nothing; `install` does, for the process.
+
+`runtime.c` is loaded before torch in the place of the CUDA runtime, and its device memory is host memory. So a "cuda"
+tensor is a real one, and torch's own allocator, device checks and IPC code run. Memory that is new, has woken from
+sleep or awaits an asynchronous copy holds NaNs, and touching sleeping memory is a segmentation fault.
+
+Transformer Engine, fla and mamba-ssm are installed as Python alone (`make setup-emulated`), and `--torch-only` hides
+them. A missing C++ kernel raises an error with its name: write a function of host tensors, wrap it in
+`emulator.launch.kernel`, and add it beside the others of its library. A Triton kernel needs an entry in `STAND_INS`
+only if it is too slow to interpret. Stand-ins hide when a kernel would compile, so `test_after_warm_up.py` runs the
+libraries' own Python with launches that are noted but not run.
+"""
 
 import functools
 import importlib.machinery

@@ -22,7 +22,7 @@ class MetricGroup:
 CATALOG = (
     MetricGroup(
         title="Episodes",
-        note="`set/NAME/` is of one set of a [mixture](mixtures.md), and `source/NAME/` of one `data_source`.",
+        note="`set/NAME/` is of one set of a [mixture](data.md#mixtures), and `source/NAME/` of one `data_source`.",
         prefixes=("train/", "train/set/NAME/", *EVALUATION_PREFIXES),
         meanings={
             "reward": "The mean of the weighted [reward](rewards.md), without the overlong penalty. "
@@ -55,7 +55,8 @@ CATALOG = (
             "accuracy": "The share of samples that are right, [by the first reward](evaluation.md#the-scores).",
             "pass@K": "The chance that one of K samples of a prompt is right, for K = 1, 2, 4 and so on up to "
             "`--eval-samples`.",
-            "loss": "With [`--sft`](sft.md), the mean cross-entropy of the held-out assistant tokens.",
+            "loss": "With [`--sft`](objectives.md#supervised-training), the mean cross-entropy of the held-out "
+            "assistant tokens.",
         },
     ),
     MetricGroup(
@@ -77,7 +78,8 @@ CATALOG = (
             "train/grad_norm": "The gradient's norm before clipping, as a mean over the step's updates.",
             "train/entropy": "The policy's entropy, as a mean over tokens.",
             "train/kl": "The KL to the reference, by `--kl-estimator`, as a mean over tokens.",
-            "train/teacher_kl": "The policy's log-prob minus the [teacher's](distillation.md), as a mean over tokens.",
+            "train/teacher_kl": "The policy's log-prob minus the [teacher's](objectives.md#distillation), as a mean "
+            "over tokens.",
             "train/clipped": "The share of tokens whose policy ratio is out of bounds.",
             "train/skipped_updates": "Updates so far whose gradient was not finite.",
             "train/flops": "The arithmetic of the trainer's passes, on all ranks.",

@@ -1,4 +1,4 @@
-"""The report of 1,000 steps of 8,192 samples. docs/report.md has the figures."""
+"""The report of 1,000 steps of 8,192 samples. docs/performance.md has the figures."""
 
 import os
 import subprocess
