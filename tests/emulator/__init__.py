@@ -9,6 +9,9 @@ them. A missing C++ kernel raises an error with its name: write a function of ho
 `emulator.launch.kernel`, and add it beside the others of its library. A Triton kernel needs an entry in `STAND_INS`
 only if it is too slow to interpret. Stand-ins hide when a kernel would compile, so `test_after_warm_up.py` runs the
 libraries' own Python with launches that are noted but not run.
+
+Every kernel and collective is finished when its call returns, so most races can't show. Nor can the shapes that cuDNN
+accepts: its stand-in refuses heads above 128, and attention's stand-ins fail on ALiBi, a soft cap or another mask.
 """
 
 import functools
