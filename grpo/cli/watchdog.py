@@ -102,13 +102,14 @@ class Watchdog:
     def _call_the_roll(self, seconds: float) -> str:
         """Write this rank's report, wait for the others', and return what they show."""
         frame = sys._current_frames()[threading.main_thread().ident or 0]
+        failure = self.process.failure  # while it is being rescued, the rank has yet to leave this context
         report = {
             "host": socket.gethostname(),
             "phase": self.timer.current.name,
             "seconds": seconds,
             "stack": "".join(traceback.format_stack(frame)),
             "calls": _calls(),
-            "has_lost_connection": self.has_lost_connection,
+            "has_lost_connection": self.has_lost_connection or bool(failure and is_lost_connection(failure)),
         }
         folder = self.folder.stall
         try:

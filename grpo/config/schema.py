@@ -183,7 +183,7 @@ class EvaluationSettings(Section):
     """Evaluation"""
 
     eval_data: Strings = ()
-    """One or more sets of held-out prompts, each as DATA or NAME=DATA. Default: rows set aside from --data."""
+    """One or more sets of held-out prompts, each as DATA or NAME=DATA. Default: a validation split of --data."""
     eval_every: NonNegativeInt | None = None
     """Steps between evaluations; 0 for none. Default: 10 with --eval-data, and otherwise 0."""
     eval_rows: PositiveInt | None = None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config.absolute_paths import CODE_KEYS
-from grpo.config.resolve_tasks import DEFAULT_TOKENS
+from grpo.config.resolve_tasks import DEFAULT_TOKENS, NO_REWARD
 from grpo.config.schema import Settings, flag
 from grpo.config.secrets import LIBRARY_KEYS
 from grpo.config.task_settings import data_by_name
@@ -90,7 +90,31 @@ def overlaid_on_a_run(stored: dict[str, Any], given: dict[str, Any], ranks: int 
     if then.data.data_settings:
         sets |= data_by_name("eval_data", now.evaluation.eval_data)
         kept["data_settings"] = {name: own for name, own in then.data.data_settings.items() if name in sets}
-    return overlaid(kept, given)
+    values = overlaid(kept, given)
+    if given.get("data_settings"):
+        values["data_settings"] = {name: _with_recorded_defaults(name, then, now) for name in now.data.data_settings}
+    return values
+
+
+def _with_recorded_defaults(name: str, then: Settings, now: Settings) -> dict[str, Any]:
+    """Returns a set's given settings, with the defaults that the run had worked out for it and that still hold."""
+    earlier = then.data.data_settings.get(name, {})
+    own = now.data.data_settings[name]
+    recorded = {}
+    if not _changes_lengths(then, now) and all(earlier.get(key) == own[key] for key in own.keys() & LENGTH_KEYS):
+        recorded = {key: earlier[key] for key in earlier.keys() & LENGTH_KEYS}
+    if earlier.get("reward") == NO_REWARD and (own.get("agent") or own.get("env")):
+        recorded["reward"] = NO_REWARD
+    return recorded | own
+
+
+def _changes_lengths(then: Settings, now: Settings) -> bool:
+    return any(now.flat()[key] != then.flat()[key] for key in LENGTH_KEYS)
+
+
+def _has_agent_or_env(settings: Settings) -> bool:
+    of_sets = (own.get("agent") or own.get("env") for own in settings.data.data_settings.values())
+    return bool(settings.episodes.agent or settings.episodes.env or any(of_sets))
 
 
 def _outdated_defaults(then: Settings, now: Settings) -> list[str]:
@@ -98,11 +122,11 @@ def _outdated_defaults(then: Settings, now: Settings) -> list[str]:
     outdated = []
     if now.evaluation.eval_data and not then.evaluation.eval_data and not then.evaluation.eval_every:
         outdated.append("eval_every")
-    gains_own_reward = (now.episodes.agent or now.episodes.env) and not (then.episodes.agent or then.episodes.env)
+    gains_own_reward = _has_agent_or_env(now) and not _has_agent_or_env(then)
     if gains_own_reward and then.rewards.reward == Settings().rewards.reward:
         outdated.append("reward")
     earlier = then.flat()
-    if any(now.flat()[key] != earlier[key] for key in LENGTH_KEYS):
+    if _changes_lengths(then, now):
         total = then.sampling.max_total_tokens
         defaults = {
             "max_prompt_tokens": total // 2 if total else DEFAULT_TOKENS,

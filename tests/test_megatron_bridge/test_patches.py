@@ -122,6 +122,23 @@ def test_vllms_chat_warm_up_still_logs_a_traceback(models, tmp_path):
     assert "Traceback" in (tmp_path / "logs" / "rank_0.log").read_text()
 
 
+def search_for_kernels_beside_numba():
+    import llvmlite.binding  # noqa: F401
+    from vllm.triton_utils import dispatcher
+
+    from grpo.rollout.vllm import patches
+    from megatron_bridge import patch
+
+    with pytest.raises(AttributeError, match="_lib_fn_wrapper"):
+        dispatcher._rebind_kernels([])
+    patch.apply([patches.KERNELS_ARE_SOUGHT_IN_VLLM_ALONE])
+    dispatcher._rebind_kernels([])
+
+
+def test_vllms_search_for_kernels_still_trips_over_numba():
+    on_ranks(1, search_for_kernels_beside_numba)
+
+
 def largest_tensors(folder):
     import on_rank
     from megatron_bridge import patch

@@ -1,9 +1,23 @@
 """Our changes to vLLM. Each has a test that fails once it is no longer needed."""
 
-from types import SimpleNamespace
+import sys
+from types import ModuleType, SimpleNamespace
 
 from megatron_bridge import patch
 
+
+class _VllmsOwnModules:
+    @property
+    def modules(self) -> dict[str, ModuleType]:
+        return {name: module for name, module in sys.modules.copy().items() if name.partition(".")[0] == "vllm"}
+
+
+KERNELS_ARE_SOUGHT_IN_VLLM_ALONE = patch.Patch(
+    "vllm.triton_utils.dispatcher",
+    "sys",
+    _VllmsOwnModules(),
+    "on a CPU it searches every imported module for its kernels, and raises if numba is among them",
+)
 NO_CHAT_WARM_UP = patch.Patch(
     "vllm.renderers.base:BaseRenderer",
     "warmup",

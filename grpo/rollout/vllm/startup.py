@@ -41,6 +41,7 @@ def start_vllm(source: Source, options: EngineOptions, cuda: bool) -> Any:
         from grpo.rollout.vllm.cpu.cut_prefills import NO_CHECKPOINT_INSIDE_A_SCAN, SPARE_THE_GENERATOR
 
         patch.apply([patches.NO_NAMED_SHARED_MEMORY, SPARE_THE_GENERATOR, NO_CHECKPOINT_INSIDE_A_SCAN])
+        patch.apply([patches.KERNELS_ARE_SOUGHT_IN_VLLM_ALONE])
         choose_packing(options.packs)
         torch.compiler.set_stance("force_eager")
     else:

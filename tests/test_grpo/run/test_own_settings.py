@@ -92,6 +92,16 @@ def test_what_followed_from_a_changed_setting_is_not_kept(stored, given, cleared
     assert [key for key in stored if key not in overlaid_on_a_run(stored, given, ranks=1)] == cleared
 
 
+def test_a_set_keeps_the_defaults_that_were_worked_out_for_it():
+    own = dict(agent="a.py:play", max_new_tokens=12)
+    recorded = own | dict(reward="none", max_prompt_tokens=500)
+    stored = dict(data=["a=a.jsonl", "b=b.jsonl"], reward="math", max_prompt_tokens=488, data_settings=dict(b=recorded))
+    assert overlaid_on_a_run(stored, dict(data_settings=dict(b=own)), ranks=1) == stored
+    longer = own | dict(max_new_tokens=20)
+    changed = overlaid_on_a_run(stored, dict(data_settings=dict(b=longer)), ranks=1)
+    assert changed["data_settings"] == dict(b=longer | dict(reward="none"))
+
+
 def test_a_new_reward_gets_no_weight_in_silence(resumed):
     with pytest.raises(UserError, match="has weights for exact, format, and none for math"):
         resumed(dict(reward=["exact", "format", "math"]))
