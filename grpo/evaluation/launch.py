@@ -72,7 +72,7 @@ def prepare_evaluation(
     settings = with_episode_defaults(_shared_settings(given, from_runs, machine), code)
     history = joint_split(from_runs)
     if not (settings.evaluation.eval_data or len(history.record.held_out) or history.format_1_settings):
-        whose = f"{from_runs[0].name} has held no prompts out" if from_runs else "No run is named"
+        whose = f"{from_runs[0].name} has held no prompts out" if from_runs else f"{names[0]} is not a run folder"
         raise UserError(f"{whose}, so there is nothing to evaluate on. Give --eval-data, with prompts that are new.")
 
     models: list[ModelLaunch] = []

@@ -165,7 +165,7 @@ def test_it_cannot_be_answered_on_the_training_set(baseline, models, tmp_path):
     assert prompts_to_evaluate(run, eval_data=str(noted), prompt_template="{prompt}{note}") == ["New?!"]
     reward = runs.SMALL["reward"]
     assert prompts_to_evaluate(models("llama"), data=str(only_trained), eval_data=str(mixed), reward=reward) == ["New?"]
-    with pytest.raises(UserError, match="No run is named, so there is nothing to evaluate on"):
+    with pytest.raises(UserError, match="is not a run folder, so there is nothing to evaluate on"):
         prompts_to_evaluate(models("llama"), data=str(mixed))
 
 
