@@ -7,14 +7,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from grpo.config.secrets import without_secrets
 from grpo.data.messages import Messages, ToolSchemas
 from grpo.episodes.chat import Chat
 from grpo.episodes.episode_thread import EpisodeThread
 from grpo.episodes.tool_results import check_has_text, text_of_result
 from grpo.episodes.user_code import UserCode, tool_methods
 from grpo.types import LimitReachedError
-from grpo.workers.child import LONGEST_ERROR, shortened
+from grpo.workers.child import LONGEST_ERROR, error_excerpt, shortened
 
 
 class ToolLoop:
@@ -86,7 +85,7 @@ class ToolLoop:
             result = await self.thread.call(self.functions[names.index(name)], **arguments)
         except (Exception, SystemExit) as error:
             self.tool_errors += 1
-            why = shortened(without_secrets(str(error)), LONGEST_ERROR)
+            why = error_excerpt(str(error), LONGEST_ERROR)
             content = str({"error": why or type(error).__name__})
         else:
             content = shortened(await self._text_of(name, result), max_characters)

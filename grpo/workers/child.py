@@ -34,8 +34,16 @@ def users_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(OUR_FRAMES)]
     # Each part is cut first, so that a long message does not push out the exception's name.
-    parts = [shortened(without_secrets(part), LONGEST_ERROR // 3) for part in report.format()]
+    parts = [error_excerpt(part, LONGEST_ERROR // 3) for part in report.format()]
     return shortened("".join(parts).rstrip(), LONGEST_ERROR)
+
+
+def error_excerpt(text: str, most_characters: int) -> str:
+    """Returns it shortened, and without secrets. Only the ends of a huge text are searched, since no more is kept."""
+    end = 10 * most_characters
+    if len(text) <= 2 * end:
+        return shortened(without_secrets(text), most_characters)
+    return shortened(without_secrets(text[:end]) + text[end:-end] + without_secrets(text[-end:]), most_characters)
 
 
 def shortened(text: str, most_characters: int) -> str:

@@ -47,6 +47,35 @@ def test_a_script_trains_twice_and_gets_its_memory_back(models, tmp_path, record
     assert max(left) < left[0] + (1 << 20) and left[0] < 64 << 20
 
 
+def fail_in_the_weight_sync_after_step_1():
+    """The engine's weights are awake then, and its cache is asleep."""
+    from grpo.loop import TrainingLoop
+
+    update = TrainingLoop.update_policy
+
+    def run_out_of_room(_tensors):
+        raise MemoryError("no room for the weights")
+
+    def update_and_break_the_engine(loop, *args):
+        loop.colocation.engine.update_weights = run_out_of_room
+        return update(loop, *args)
+
+    TrainingLoop.update_policy = update_and_break_the_engine
+
+
+def test_a_step_is_saved_beside_a_half_awake_engine_and_then_evaluated(models, tmp_path):
+    run = tmp_path / "run"
+    settings = dict(model=models("llama"), output=run, steps=1, lora_rank=4, offload=True, eval_every=1, eval_rows=2)
+    settings |= dict(prompts_per_step=1, max_new_tokens=4, save_every=0)
+    failed = runs.start_training(before=fail_in_the_weight_sync_after_step_1, **settings).finish()
+    assert failed.codes == [2] and "Out of memory in the swap" in failed.output and runs.saved_steps(run) == [1]
+
+    assert "Resuming after step 1" in runs.train(**settings)
+    runs.succeeded(runs.start("evaluate", [run, "--step", 0, "--step", 1, "--output", tmp_path / "results.json"]))
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert [result["metrics"]["reward"]["mean"] for result in results] == runs.metrics(run, "eval/reward")
+
+
 def test_export(models, tmp_path):
     run = tmp_path / "run"
     runs.train(model=models("qwen3"), rollouts=runs.write_replay(tmp_path / "replay", 1), output=run)

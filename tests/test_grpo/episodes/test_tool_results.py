@@ -20,7 +20,7 @@ from PIL import Image
 import chats
 import grpo
 from grpo.episodes.tool_results import text_of_result
-from grpo.workers.child import shortened
+from grpo.workers.child import error_excerpt, shortened
 
 PICTURE = Image.new("RGB", (2, 2))
 
@@ -124,3 +124,9 @@ def test_a_tool_that_is_declared_to_return_an_image_is_refused_at_the_launch(cha
 def test_a_picture_inside_a_result_is_refused():
     with pytest.raises(TypeError, match="returned an image"):
         text_of_result("look", {"screenshot": "data:image/png;base64,AAAA"})
+
+
+@pytest.mark.parametrize("middle", [10, 1_000_000])
+def test_an_errors_excerpt_has_no_secret_at_either_end(middle):
+    excerpt = error_excerpt(f"api_key=first {'x' * middle} password=last", 100)
+    assert excerpt.startswith("api_key=<secret> x") and excerpt.endswith("x password=<secret>") and len(excerpt) <= 100
